@@ -1,0 +1,12 @@
+// A client's rank holds for both legs. With no rank, a session stays on one target. With neither, the least loaded.
+
+fn pick(req, targets) {
+    // The gateway has already narrowed `targets` to a named rank. For prefill, which may have fewer ranks, this does.
+    if req.rank != () && req.leg == "prefill" {
+        targets = targets.prefer(targets.rank == req.prefill_rank);
+    }
+    if req.session != () {
+        return targets.by_hash(req.session);
+    }
+    targets.min_by(targets.inflight)
+}

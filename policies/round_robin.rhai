@@ -1,0 +1,4 @@
+// Each target in turn. It reads no prompt and no load.
+fn pick(req, targets) {
+    targets.next()
+}

@@ -1,0 +1,127 @@
+//! From TOML text to a checked `Config`, with each mistake pinned to its line.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::de::DeserializeOwned;
+use toml::de::{DeTable, DeValue};
+
+use super::{Config, Engine, PoolConfig, Role};
+use crate::error::{Diagnostic, nearest};
+
+/// A TOML file's name and text.
+#[derive(Default)]
+pub struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+/// Something wrong with a value that parsed.
+pub struct Mistake {
+    /// The keys and array indexes that lead to it.
+    path: Vec<String>,
+    message: String,
+}
+
+impl Mistake {
+    pub fn new(path: &[&str], message: impl ToString) -> Self {
+        Self { path: path.iter().map(|key| (*key).to_owned()).collect(), message: message.to_string() }
+    }
+}
+
+impl Source {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Diagnostic> {
+        // Only the message is used: the error's own rendering quotes the line, which may hold a key.
+        toml::from_str(&self.text).map_err(|error| {
+            let message = with_nearest_name(error.message()).unwrap_or_else(|| error.message().to_owned());
+            Diagnostic::new(&self.name, message).at_byte(&self.text, error.span().map_or(0, |span| span.start))
+        })
+    }
+
+    pub fn locate(&self, mistake: Mistake) -> Diagnostic {
+        let diagnostic = Diagnostic::new(&self.name, mistake.message);
+        let Some(root) = DeTable::parse(&self.text).ok().filter(|_| !self.text.is_empty()) else { return diagnostic };
+        let root = DeValue::Table(root.into_inner());
+        let (mut value, mut offset) = (&root, 0);
+        for key in &mistake.path {
+            let by_index = || value.get(key.parse::<usize>().ok()?);
+            let Some(inner) = value.get(key.as_str()).or_else(by_index) else { break };
+            (value, offset) = (inner.get_ref(), inner.span().start);
+        }
+        diagnostic.at_byte(&self.text, offset)
+    }
+}
+
+/// Shortens serde's "unknown field `a`, expected one of `b`, `c`" to the likely one.
+fn with_nearest_name(message: &str) -> Option<String> {
+    let (unknown, expected) = message.split_once(", expected").filter(|_| message.starts_with("unknown "))?;
+    let near = nearest(unknown.split('`').nth(1)?, expected.split('`').skip(1).step_by(2))?;
+    Some(format!("{}; did you mean `{near}`?", unknown.replace("unknown field", "unknown key")))
+}
+
+impl Config {
+    /// Finds what the types cannot express.
+    pub fn validate(&self) -> Result<(), Mistake> {
+        if self.pools.is_empty() {
+            return Err(Mistake::new(&["pools"], "there is no pool; add a [pools.NAME] table with its workers"));
+        }
+        if !(0.0..=10.0).contains(&self.retries.budget) {
+            return Err(Mistake::new(&["retries", "budget"], "the budget is between 0 and 10"));
+        }
+        if self.limits.body.bytes() > self.limits.buffered.bytes() {
+            return Err(Mistake::new(&["limits"], format!("`body` is over `buffered` ({})", self.limits.buffered)));
+        }
+        let mut owners = HashMap::new();
+        for (name, pool) in &self.pools {
+            let mistake = |key, message| Mistake::new(&["pools", name, key], message);
+            let models = pool.models.iter().map(|model| ("models", format!("the model `{model}`")));
+            let paths = pool.passthrough.iter().map(|path| ("passthrough", format!("the path `{path}`")));
+            for (key, claim) in models.chain(paths).chain(pool.default.then(|| ("default", "`default`".into()))) {
+                if let Some(other) = owners.insert(claim.clone(), name).filter(|other| *other != name) {
+                    return Err(mistake(key, format!("{claim} already belongs to pool `{other}`")));
+                }
+            }
+            let exposed = self.tenants.is_empty() && !self.server.listen.ip().is_loopback();
+            if exposed && pool.api_key.is_some() && !pool.allow_anonymous {
+                let message =
+                    "anyone who reaches the gateway could use this key; add a tenant, or set `allow_anonymous`";
+                return Err(mistake("api_key", message.into()));
+            }
+            pool.validate(name)?;
+        }
+        Ok(())
+    }
+}
+
+impl PoolConfig {
+    fn validate(&self, name: &str) -> Result<(), Mistake> {
+        let mistake = |key, message: &str| Err(Mistake::new(&["pools", name, key], message));
+        let has = |role| self.workers.iter().any(|worker| worker.role == Some(role));
+        let all_stated = self.workers.iter().all(|worker| worker.role.is_some());
+        if self.workers.is_empty() {
+            return mistake("workers", &format!("pool `{name}` has no workers"));
+        }
+        if all_stated && has(Role::Prefill) != has(Role::Decode) {
+            return mistake("workers", "prefill and decode workers only serve together; this pool has one kind");
+        }
+        if self.engine == Some(Engine::Openai) && (has(Role::Prefill) || has(Role::Decode)) {
+            return mistake("engine", "prefill and decode workers need the engine `sglang` or `vllm`");
+        }
+        if self.connector.is_some() && self.engine.is_some_and(|engine| engine != Engine::Vllm) {
+            return mistake("connector", "only vLLM has a connector");
+        }
+        if self.passthrough.iter().any(|path| !path.starts_with('/') || path.contains(['*', '?'])) {
+            return mistake("passthrough", "expected exact paths, such as \"/v1/audio/transcriptions\"");
+        }
+        let mut urls = HashSet::new();
+        for (index, worker) in self.workers.iter().enumerate() {
+            let mistake = |key, message| Mistake::new(&["pools", name, "workers", &index.to_string(), key], message);
+            if !urls.insert(&worker.url) {
+                return Err(mistake("url", format!("{} is listed twice", worker.url)));
+            }
+            if worker.weight.is_some_and(|weight| !weight.is_finite() || weight < 0.0) {
+                return Err(mistake("weight", "a weight is 0 or more".into()));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,164 @@
+//! A pool and its workers, as the file states them. What it leaves out is asked of the worker.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::any_case;
+use super::{Secret, WorkerUrl};
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PoolConfig {
+    /// A script's path from this file, or a shipped policy's name.
+    pub policy: String,
+    /// Values for the script's `param(name, default)` calls.
+    pub params: BTreeMap<String, serde_json::Value>,
+    /// What a request gets when the script fails. If omitted, `least_loaded` where that cannot break a rule.
+    #[serde(deserialize_with = "any_case")]
+    pub on_error: Option<OnError>,
+    #[serde(deserialize_with = "any_case")]
+    pub engine: Option<Engine>,
+    /// How vLLM's prefill workers hand over their cache. `nixl` if omitted.
+    #[serde(deserialize_with = "any_case")]
+    pub connector: Option<Connector>,
+    /// The names that select this pool.
+    pub models: Vec<String>,
+    /// Takes the requests that name no model.
+    pub default: bool,
+    /// The key that the workers want.
+    pub api_key: Option<Secret>,
+    /// Lends `api_key` to clients that have no key themselves, even beyond loopback.
+    pub allow_anonymous: bool,
+    /// Exact paths that are forwarded unread, such as audio uploads and WebSockets.
+    pub passthrough: Vec<String>,
+    pub workers: Vec<WorkerConfig>,
+}
+
+impl Default for PoolConfig {
+    fn default() -> Self {
+        Self {
+            policy: "cache_aware".into(),
+            params: BTreeMap::new(),
+            on_error: None,
+            engine: None,
+            connector: None,
+            models: Vec::new(),
+            default: false,
+            api_key: None,
+            allow_anonymous: false,
+            passthrough: Vec::new(),
+            workers: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WorkerConfig {
+    pub url: WorkerUrl,
+    #[serde(default, deserialize_with = "any_case")]
+    pub role: Option<Role>,
+    /// Its data-parallel ranks.
+    pub dp_size: Option<NonZeroU16>,
+    /// The rank by which clients name its first.
+    pub dp_start_rank: Option<u32>,
+    /// Which number the worker is told. `local` if omitted.
+    #[serde(default, deserialize_with = "any_case")]
+    pub rank_numbering: Option<Numbering>,
+    /// Where a prefill worker meets decode workers.
+    pub bootstrap_port: Option<u16>,
+    /// Tokens that each rank's prefix cache holds.
+    pub kv_tokens: Option<u64>,
+    /// For scripts.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    /// For scripts. 1 if omitted.
+    pub weight: Option<f64>,
+    /// Gets no new work.
+    #[serde(default)]
+    pub drain: bool,
+}
+
+impl WorkerConfig {
+    pub fn new(url: WorkerUrl, role: Option<Role>) -> Self {
+        Self {
+            url,
+            role,
+            dp_size: None,
+            dp_start_rank: None,
+            rank_numbering: None,
+            bootstrap_port: None,
+            kv_tokens: None,
+            labels: BTreeMap::new(),
+            weight: None,
+            drain: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Sglang,
+    Vllm,
+    /// Any compatible server.
+    #[default]
+    Openai,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Connector {
+    #[default]
+    Nixl,
+    Mooncake,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// Both prefills and decodes.
+    #[default]
+    Regular,
+    Prefill,
+    Decode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Numbering {
+    /// From 0 on each worker.
+    Local,
+    /// From `dp_start_rank`.
+    Global,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnError {
+    LeastLoaded,
+    Reject,
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sglang => "sglang",
+            Self::Vllm => "vllm",
+            Self::Openai => "openai",
+        }
+    }
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Regular => "regular",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+        }
+    }
+}

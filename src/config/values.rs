@@ -1,0 +1,210 @@
+//! Values that the file spells as text: periods, sizes, addresses, URLs and secrets.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::de::{DeserializeOwned, Error, IntoDeserializer};
+use serde::{Deserialize, Deserializer};
+use url::Url;
+
+use super::Files;
+
+/// A length of time, such as "250ms", "30s" or "2h".
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct Period(pub Duration);
+
+impl Period {
+    pub const fn seconds(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
+    }
+
+    pub fn as_seconds(self) -> f64 {
+        self.0.as_secs_f64()
+    }
+}
+
+impl TryFrom<String> for Period {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // Past a year, a deadline could overflow the clock.
+        let sensible = |period: &Duration| !period.is_zero() && period.as_secs() <= 366 * 86_400;
+        let period = humantime::parse_duration(&text.to_lowercase()).ok().filter(sensible);
+        period.map(Self).ok_or_else(|| format!("`{text}` is not a time above zero and within a year, such as \"30s\""))
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+/// A number of bytes, or text such as "64MiB".
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[schemars(extend("type" = ["string", "integer"]))]
+pub struct Size(#[schemars(with = "String")] bytesize::ByteSize);
+
+impl Size {
+    pub const fn mib(count: u64) -> Self {
+        Self(bytesize::ByteSize::mib(count))
+    }
+
+    pub fn bytes(self) -> usize {
+        self.0.as_u64() as usize
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// `http://host:port` or `https://host:port`, with an optional path prefix.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct WorkerUrl(#[schemars(with = "String")] Url);
+
+impl WorkerUrl {
+    pub fn as_str(&self) -> &str {
+        self.0.as_str().trim_end_matches('/')
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.0.scheme() == "https"
+    }
+
+    /// An IPv6 address comes in brackets.
+    pub fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default()
+    }
+
+    pub fn port(&self) -> u16 {
+        self.0.port_or_known_default().unwrap_or_default()
+    }
+
+    pub fn authority(&self) -> &str {
+        self.0.authority()
+    }
+
+    pub fn prefix(&self) -> &str {
+        self.0.path().trim_end_matches('/')
+    }
+}
+
+impl FromStr for WorkerUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let expected = "a worker's URL looks like http://host:port";
+        let mut url = Url::parse(text).map_err(|error| format!("{expected} ({error})"))?;
+        if !matches!(url.scheme(), "http" | "https") || url.query().is_some() || url.fragment().is_some() {
+            return Err(expected.into());
+        }
+        if url.authority().contains('@') {
+            return Err("a worker's URL holds no credentials; use the pool's `api_key`".into());
+        }
+        // SDKs take a base URL that ends in /v1, which our routes already start with.
+        let path = url.path().trim_end_matches('/');
+        let prefix = path.strip_suffix("/v1").unwrap_or(path).to_owned();
+        url.set_path(&prefix);
+        Ok(Self(url))
+    }
+}
+
+impl TryFrom<String> for WorkerUrl {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for WorkerUrl {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// A key, or where to find it. A file or variable may hold several, one to a line, with `#` comments.
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(untagged, deny_unknown_fields, expecting = "expected a key, { file = \"path\" } or { env = \"NAME\" }")]
+pub enum Secret {
+    Text(String),
+    File { file: PathBuf },
+    Env { env: String },
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a key, { file = \"path\" }, { env = \"NAME\" } or a list of these")]
+pub enum Secrets {
+    Many(Vec<Secret>),
+    One(Secret),
+}
+
+impl Secret {
+    /// The variable `name`, if it is set.
+    pub fn from_env(name: &str) -> Option<Self> {
+        std::env::var_os(name).filter(|value| !value.is_empty()).map(|_| Self::Env { env: name.into() })
+    }
+
+    pub fn read_one(&self, files: &mut Files) -> Result<String, String> {
+        let [key] = self.read(files)?.try_into().map_err(|_| "expected one key, and found several")?;
+        Ok(key)
+    }
+
+    fn read(&self, files: &mut Files) -> Result<Vec<String>, String> {
+        let (origin, text) = match self {
+            Self::Text(text) => ("the text".into(), text.clone()),
+            Self::File { file } => (file.display().to_string(), files.read(file).map_err(|error| error.to_string())?),
+            Self::Env { env } => (format!("${env}"), std::env::var(env).map_err(|error| format!("${env}: {error}"))?),
+        };
+        let mut keys = Vec::new();
+        for (number, line) in (1..).zip(text.lines()) {
+            let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
+            match (words.next(), words.next()) {
+                (None, _) => {}
+                (Some(key), None) if key.bytes().all(|byte| byte.is_ascii_graphic()) => keys.push(key.to_owned()),
+                _ => return Err(format!("line {number} of {origin} is not one key of visible ASCII characters")),
+            }
+        }
+        if keys.is_empty() { Err(format!("{origin} holds no key")) } else { Ok(keys) }
+    }
+}
+
+impl Secrets {
+    pub fn read(&self, files: &mut Files) -> Result<Vec<String>, String> {
+        let secrets = match self {
+            Self::Many(secrets) => secrets,
+            Self::One(secret) => std::slice::from_ref(secret),
+        };
+        Ok(secrets.iter().map(|secret| secret.read(files)).collect::<Result<Vec<_>, _>>()?.concat())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// Reads `host:port`, where the host may be a name such as `localhost`.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let addresses = text.to_socket_addrs().map_err(|error| format!("`{text}` is not host:port ({error})"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("`{text}` has no address"))
+}
+
+pub(super) fn address<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
+    parse_address(&String::deserialize(input)?).map_err(D::Error::custom)
+}
+
+/// Lets people write `vLLM` and `SGLang` as those projects do.
+pub(super) fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(String::deserialize(input)?.to_lowercase().into_deserializer()).map(Some)
+}

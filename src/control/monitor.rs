@@ -1,0 +1,176 @@
+//! One task for each worker, which keeps its report and its load up to date.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+
+use super::probe::{Probe, Unwell};
+use super::{Gateway, ServedPool};
+use crate::clock::{self, Seconds};
+use crate::config::{Connector, Engine, Role, WorkerUrl};
+use crate::fleet::{Report, Status, Target};
+use crate::upstream::{self, Endpoint};
+
+/// Workers can be resized and can load adapters while running.
+const DESCRIBE_EVERY: Seconds = 10.0;
+/// The least time between checks that failed requests set off.
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+
+pub struct Monitor {
+    pub endpoint: Arc<Endpoint>,
+    report: Arc<Mutex<Report>>,
+    task: Option<AbortHandle>,
+}
+
+impl Monitor {
+    pub fn new(url: &WorkerUrl) -> Self {
+        Self { endpoint: Endpoint::new(url.clone()), report: Arc::default(), task: None }
+    }
+
+    pub fn report(&self) -> Report {
+        self.report.lock().clone()
+    }
+
+    /// To be called once the worker is in the snapshot, which is where the task reads its settings.
+    pub fn ensure_started(&mut self, gateway: &Arc<Gateway>, pool: &str) {
+        self.task.get_or_insert_with(|| {
+            let (gateway, pool, endpoint, report) =
+                (gateway.clone(), pool.into(), self.endpoint.clone(), self.report.clone());
+            tokio::spawn(Watch { gateway, pool, endpoint, report, described: None, started: None, misses: 0 }.run())
+                .abort_handle()
+        });
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        self.task.iter().for_each(AbortHandle::abort);
+    }
+}
+
+struct Watch {
+    gateway: Arc<Gateway>,
+    pool: String,
+    endpoint: Arc<Endpoint>,
+    report: Arc<Mutex<Report>>,
+    /// When, as which stated engine, and the health route found then.
+    described: Option<(Seconds, Option<Engine>, &'static str)>,
+    started: Option<f64>,
+    misses: u32,
+}
+
+impl Watch {
+    async fn run(mut self) -> Option<()> {
+        loop {
+            let snapshot = self.gateway.snapshot.load_full();
+            let (served, rules) = (snapshot.pool(&self.pool)?.clone(), snapshot.settings.config.health.clone());
+            let stated = snapshot.settings.config.pools[&self.pool].engine;
+            drop(snapshot);
+
+            let (endpoint, dialer, key) = (self.endpoint.clone(), served.dialer.clone(), served.key.clone());
+            let probe = Probe { endpoint, dialer, key, timeout: rules.timeout.0 };
+            let mut report = self.report.lock().clone();
+            match self.check(&probe, &served, stated, &mut report).await {
+                Ok(()) => {
+                    report.epoch += u32::from(report.status != Status::Up);
+                    (report.status, self.misses) = (Status::Up, 0);
+                }
+                Err(error) => {
+                    self.misses = self.misses.saturating_add(1);
+                    if report.status != Status::Up || is_definite(&error) || self.misses >= rules.down_after.get() {
+                        (report.status, self.described) = (Status::Down(format!("{error:#}")), None);
+                    }
+                }
+            }
+            drop(served);
+            let is_up = report.status == Status::Up;
+            self.publish(report);
+            self.endpoint.close_stale();
+
+            // Jitter keeps a large fleet's checks from coming in one burst.
+            let pause = rules.interval.0.mul_f64(0.9 + 0.2 * fastrand::f64());
+            tokio::time::sleep(pause.min(MIN_PAUSE)).await;
+            tokio::select! {
+                () = tokio::time::sleep(pause.saturating_sub(MIN_PAUSE)) => {}
+                () = self.endpoint.suspect.notified(), if is_up => {}
+            }
+        }
+    }
+
+    async fn check(
+        &mut self,
+        probe: &Probe,
+        served: &ServedPool,
+        stated: Option<Engine>,
+        report: &mut Report,
+    ) -> Result<()> {
+        let known = self.described.filter(|(_, engine, _)| *engine == stated);
+        if known.is_none_or(|(at, ..)| clock::now() - at > DESCRIBE_EVERY) {
+            match (probe.describe(stated).await, known) {
+                (Ok((description, route)), _) => {
+                    (report.description, self.described) = (Some(description), Some((clock::now(), stated, route)));
+                }
+                // A busy engine may be slow to describe itself. Its health route decides.
+                (Err(_), Some((.., route))) => self.described = Some((clock::now(), stated, route)),
+                (Err(error), None) => return Err(error),
+            }
+        }
+        let targets = served.pool.targets_of(self.endpoint.url.as_str());
+        let (Some(description), Some((.., route)), [first, ..]) = (&mut report.description, self.described, targets)
+        else {
+            return Ok(());
+        };
+        // A restart between two checks changes these ids, so they are asked for each time.
+        if served.pool.connector == Connector::Mooncake && first.worker.role == Role::Prefill {
+            description.engine_ids = probe.engine_ids(first.worker.bootstrap_port).await?;
+        }
+        if known.is_some() {
+            probe.get(route).await?;
+            let started = read_load(probe, description.engine, served, targets).await;
+            if started.is_some()
+                && std::mem::replace(&mut self.started, started).is_some_and(|former| Some(former) != started)
+            {
+                (report.epoch, self.described) = (report.epoch + 1, None);
+            }
+        }
+        Ok(())
+    }
+
+    fn publish(&self, report: Report) {
+        let former = std::mem::replace(&mut *self.report.lock(), report.clone());
+        match &report.status {
+            status if *status == former.status => {}
+            Status::Down(cause) => log::warn!("pool {}: {} is down: {cause}", self.pool, self.endpoint.url),
+            _ => log::info!("pool {}: {} is up", self.pool, self.endpoint.url),
+        }
+        if former != report {
+            self.gateway.topology_changed.notify_one();
+        }
+    }
+}
+
+/// Reconciles the engine's figures with ours, and gives its start time. With no figures, outside load lapses.
+async fn read_load(probe: &Probe, engine: Engine, served: &ServedPool, targets: &[Target]) -> Option<f64> {
+    let fleet = &served.pool.state.fleet;
+    let marks: Vec<_> = targets.iter().map(|target| fleet.loads.lock().slots[target.slot].mark()).collect();
+    let readings = probe.readings(engine).await.unwrap_or_default();
+    let by_local: Vec<_> = readings.by_rank.values().copied().collect();
+    let (now, loads) = (clock::now(), &mut fleet.loads.lock());
+    for (target, mark) in targets.iter().zip(marks) {
+        let load = &mut loads.slots[target.slot];
+        match by_local.get(usize::from(target.local)).filter(|_| by_local.len() >= targets.len()) {
+            _ if load.id != target.id => {}
+            Some(reading) => load.reconcile(mark, *reading, now),
+            None => (load.reading, load.outside) = Default::default(),
+        }
+    }
+    readings.started
+}
+
+/// Whether the worker is surely down, rather than slow or unlucky.
+fn is_definite(error: &anyhow::Error) -> bool {
+    error.is::<Unwell>() || matches!(error.downcast_ref(), Some(upstream::Error::Connect(upstream::REFUSED)))
+}

@@ -1,0 +1,144 @@
+//! The questions that a worker is asked. None of them makes an engine generate.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use http::StatusCode;
+use serde_json::Value;
+
+use super::readings::{self, Readings};
+use crate::config::{Engine, Role};
+use crate::fleet::{Description, ModelCard};
+use crate::upstream::{Dialer, Endpoint};
+
+const MAX_ANSWER: usize = 16 << 20;
+
+#[derive(Clone)]
+pub struct Probe {
+    pub endpoint: Arc<Endpoint>,
+    pub dialer: Dialer,
+    pub key: Option<Arc<str>>,
+    pub timeout: Duration,
+}
+
+/// A worker's own word that it is not well, as opposed to silence.
+#[derive(Debug)]
+pub struct Unwell(String);
+
+impl std::fmt::Display for Unwell {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unwell {}
+
+impl Probe {
+    /// What the worker is, and the route that tells of its health.
+    pub async fn describe(&self, stated: Option<Engine>) -> Result<(Description, &'static str)> {
+        let listed = self.json("/v1/models").await?;
+        let cards = listed["data"].as_array().map_or(&[][..], Vec::as_slice);
+        let card = |card: &Value| Some(ModelCard { id: card["id"].as_str()?.into(), card: card.clone() });
+        let owner = match listed["data"][0]["owned_by"].as_str() {
+            Some("sglang") => Some(Engine::Sglang),
+            Some("vllm") => Some(Engine::Vllm),
+            _ => None,
+        };
+        let engine = stated.or(owner).unwrap_or_default();
+        let mut description =
+            Description { engine, models: cards.iter().filter_map(card).collect(), ..Default::default() };
+        if engine == Engine::Sglang {
+            self.describe_sglang(&mut description).await?;
+        }
+        let readings = self.readings(engine).await?;
+        description.kv_tokens = readings.kv_tokens.or(description.kv_tokens);
+        if engine == Engine::Vllm {
+            description.dp_size = u16::try_from(readings.by_rank.len()).ok().filter(|size| *size > 0);
+            description.dp_start_rank = readings.by_rank.keys().next().copied();
+        }
+
+        // SGLang's `/health` generates a token, and a server that hides its models may be SGLang.
+        let routes: &[_] = match owner.unwrap_or(engine) {
+            Engine::Sglang => &["/ready"],
+            Engine::Openai if cards.is_empty() => &["/ready", "/health"],
+            _ => &["/health"],
+        };
+        for route in routes {
+            if self.get(route).await?.is_some() {
+                return Ok((description, route));
+            }
+        }
+        Ok((description, "/v1/models"))
+    }
+
+    async fn describe_sglang(&self, description: &mut Description) -> Result<()> {
+        let info = match self.json("/server_info").await? {
+            Value::Null => self.json("/get_server_info").await?,
+            info => info,
+        };
+        // Roles can be switched while running, which only `/model_info` shows.
+        let live = self.json("/model_info").await?;
+        description.role = match live["disaggregation_mode"].as_str().or(info["disaggregation_mode"].as_str()) {
+            Some("prefill") => Role::Prefill,
+            Some("decode") => Role::Decode,
+            _ => Role::Regular,
+        };
+        let size = |key| info[key].as_u64().unwrap_or(1).max(1);
+        let ranks = size("dp_size").saturating_mul(size("attn_dp_size"));
+        description.dp_size = Some(ranks.try_into().context("it reports an absurd number of ranks")?);
+        description.bootstrap_port =
+            info["disaggregation_bootstrap_port"].as_u64().and_then(|port| port.try_into().ok());
+        description.kv_tokens = info["max_total_num_tokens"].as_u64();
+        Ok(())
+    }
+
+    pub async fn readings(&self, engine: Engine) -> Result<Readings> {
+        Ok(match engine {
+            Engine::Sglang => readings::sglang(&self.json("/v1/loads?include=core").await?),
+            Engine::Vllm => readings::vllm(&String::from_utf8_lossy(&self.get("/metrics").await?.unwrap_or_default())),
+            Engine::Openai => Readings::default(),
+        })
+    }
+
+    /// Mooncake's id for each rank, asked of the prefill worker's bootstrap server.
+    pub async fn engine_ids(&self, port: u16) -> Result<Vec<String>> {
+        let url = format!("http://{}:{port}", self.endpoint.url.host()).parse().map_err(anyhow::Error::msg)?;
+        let bootstrap = Self { endpoint: Endpoint::new(url), key: None, ..self.clone() };
+        let answer = bootstrap.json("/query").await.context("its Mooncake bootstrap server")?;
+        let entry =
+            |(rank, entry): (&String, &Value)| Some((rank.parse::<u32>().ok()?, entry["engine_id"].as_str()?.into()));
+        let ids: BTreeMap<u32, String> = answer.as_object().into_iter().flatten().filter_map(entry).collect();
+        if ids.is_empty() {
+            bail!(Unwell("its Mooncake bootstrap server lists no engine".into()));
+        }
+        Ok(ids.into_values().collect())
+    }
+
+    /// Null if there is no such route, or it gives something else.
+    pub async fn json(&self, path: &str) -> Result<Value> {
+        Ok(self.get(path).await?.and_then(|body| serde_json::from_slice(&body).ok()).unwrap_or_default())
+    }
+
+    /// `None` if the worker has no such route, or none that is open to us.
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+        let mut head = self.endpoint.head("GET", path);
+        if let Some(key) = &self.key {
+            head.extend_from_slice(format!("authorization: Bearer {key}\r\n").as_bytes());
+        }
+        head.extend_from_slice(b"\r\n");
+        let exchange = async {
+            let mut reply = self.endpoint.send(&self.dialer, &[&head]).await?;
+            anyhow::Ok((reply.status, reply.collect(MAX_ANSWER).await?))
+        };
+        let (status, body) = tokio::time::timeout(self.timeout, exchange).await.ok().context("no answer in time")??;
+        match status {
+            StatusCode::UNAUTHORIZED if self.key.is_some() => bail!(Unwell("it refuses the pool's `api_key`".into())),
+            StatusCode::NOT_IMPLEMENTED => Ok(None),
+            _ if status.is_server_error() => bail!(Unwell(format!("{path} answered {status}"))),
+            _ => Ok(status.is_success().then_some(body)),
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! A config with everything that it names read, compiled and tried.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+
+use crate::config::{Config, Files, Mistake, Secret, Source, Tls};
+use crate::error::Diagnostic;
+use crate::policy::Policy;
+use crate::scheduler::try_out;
+
+pub const ADMIN_TOKEN_VARIABLE: &str = "SHUNTER_ADMIN_TOKEN";
+
+/// Where a config comes from.
+#[derive(Clone, Default)]
+pub struct Origin {
+    pub file: Option<PathBuf>,
+    /// What stands in for a file.
+    pub flags: Config,
+    pub listen: Option<SocketAddr>,
+    pub admin: Option<SocketAddr>,
+}
+
+pub struct Settings {
+    pub config: Config,
+    pub policies: BTreeMap<String, Arc<Policy>>,
+    /// By pool.
+    pub worker_keys: BTreeMap<String, Arc<str>>,
+    /// By key.
+    pub tenants: HashMap<String, Arc<Tenant>>,
+    pub admin_token: Option<String>,
+    pub certificate: Option<Arc<CertifiedKey>>,
+    pub worker_ca: Option<PathBuf>,
+    /// The file's `[server]` differs from the one in force.
+    pub needs_restart: bool,
+}
+
+pub struct Tenant {
+    pub name: Arc<str>,
+    pub trusted: bool,
+    pub max_concurrent: Option<usize>,
+    /// Its open requests, a count that outlives a reload.
+    pub open: Arc<AtomicUsize>,
+}
+
+impl Origin {
+    /// Also gives the files that were read on the way, whether or not it succeeds.
+    pub fn load(&self, running: Option<&Settings>) -> (Files, Result<Settings, Diagnostic>) {
+        let mut files = self.file.as_deref().map(Files::beside).unwrap_or_default();
+        let settings = self.read(&mut files, running);
+        (files, settings)
+    }
+
+    fn read(&self, files: &mut Files, running: Option<&Settings>) -> Result<Settings, Diagnostic> {
+        let (source, mut config) = match &self.file {
+            Some(file) => {
+                let text = files.read(file.file_name().unwrap_or_default())?;
+                let source = Source { name: file.display().to_string(), text };
+                let config = source.parse()?;
+                (source, config)
+            }
+            None => (Source { name: "the command line".into(), text: String::new() }, self.flags.clone()),
+        };
+        config.server.listen = self.listen.unwrap_or(config.server.listen);
+        config.server.admin = self.admin.unwrap_or(config.server.admin);
+        // What is safe depends on where the process really listens.
+        let needs_restart = running.is_some_and(|running| running.config.server != config.server);
+        config.server = running.map_or(config.server, |running| running.config.server.clone());
+        config.validate().map_err(|mistake| source.locate(mistake))?;
+
+        let mut policies = BTreeMap::new();
+        for (name, pool) in &config.pools {
+            let policy = Policy::load(&pool.policy, &pool.params, files).map_err(|error| match error.position {
+                Some(_) => error,
+                None => source.locate(Mistake::new(&["pools", name, "policy"], error)),
+            });
+            let policy = Arc::new(policy?);
+            try_out(&policy, &config, pool)?;
+            policies.insert(name.clone(), policy);
+        }
+        let settings = Settings::with_secrets(config, policies, files, running);
+        Ok(Settings { needs_restart, ..settings.map_err(|mistake| source.locate(mistake))? })
+    }
+}
+
+impl Settings {
+    fn with_secrets(
+        config: Config,
+        policies: BTreeMap<String, Arc<Policy>>,
+        files: &mut Files,
+        running: Option<&Self>,
+    ) -> Result<Self, Mistake> {
+        let mut worker_keys = BTreeMap::new();
+        for (name, secret) in config.pools.iter().filter_map(|(name, pool)| Some((name, pool.api_key.as_ref()?))) {
+            let key = secret.read_one(files).map_err(|error| Mistake::new(&["pools", name, "api_key"], error))?;
+            worker_keys.insert(name.clone(), key.into());
+        }
+
+        let at_token = |error| Mistake::new(&["access", "admin_token"], error);
+        let admin_token = config.access.admin_token.clone().or_else(|| Secret::from_env(ADMIN_TOKEN_VARIABLE));
+        let admin_token = admin_token.map(|secret| secret.read_one(files)).transpose().map_err(at_token)?;
+        if admin_token.is_none() && !config.server.admin.ip().is_loopback() {
+            let message = format!(
+                "the admin listener at {} needs a token; set `access.admin_token` or {ADMIN_TOKEN_VARIABLE}",
+                config.server.admin
+            );
+            return Err(Mistake::new(&["server", "admin"], message));
+        }
+
+        let certificate = config.server.tls.as_ref().map(|tls| certificate(tls, files));
+        let certificate = certificate.transpose().map_err(|error| Mistake::new(&["server", "tls"], error))?;
+        let worker_ca = config.server.worker_ca.as_ref().map(|path| authorities(path, files));
+        let worker_ca = worker_ca.transpose().map_err(|error| Mistake::new(&["server", "worker_ca"], error))?;
+        let tenants = tenants(&config, files, running)?;
+        Ok(Self { config, policies, worker_keys, tenants, admin_token, certificate, worker_ca, needs_restart: false })
+    }
+}
+
+fn tenants(
+    config: &Config,
+    files: &mut Files,
+    running: Option<&Settings>,
+) -> Result<HashMap<String, Arc<Tenant>>, Mistake> {
+    let former: HashMap<_, _> = running.iter().flat_map(|r| r.tenants.values()).map(|t| (&*t.name, &t.open)).collect();
+    if config.tenants.is_empty() && !former.is_empty() {
+        return Err(Mistake::new(
+            &["tenants"],
+            "every client key is gone, which would let anyone in; that takes a restart",
+        ));
+    }
+    let mut by_key = HashMap::new();
+    for (name, stated) in &config.tenants {
+        let mistake = |error| Mistake::new(&["tenants", name, "keys"], error);
+        let open = former.get(name.as_str()).map_or_else(Arc::default, |open| Arc::clone(open));
+        let tenant =
+            Tenant { name: name.as_str().into(), trusted: stated.trusted, max_concurrent: stated.max_concurrent, open };
+        let (tenant, keys) = (Arc::new(tenant), stated.keys.read(files).map_err(mistake)?);
+        if keys.is_empty() {
+            return Err(mistake("a tenant needs a key".into()));
+        }
+        for key in keys {
+            if let Some(other) = by_key.insert(key, tenant.clone()).filter(|other| other.name != tenant.name) {
+                return Err(mistake(format!("one of these keys also belongs to `{}`", other.name)));
+            }
+        }
+    }
+    Ok(by_key)
+}
+
+fn certificate(tls: &Tls, files: &mut Files) -> anyhow::Result<Arc<CertifiedKey>> {
+    let (chain, key) = (certificates(&tls.cert, files), files.read(&tls.key)?);
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
+    let key = key.map_err(|_| anyhow::anyhow!("{} holds no PEM private key", tls.key.display()))?;
+    let certified = CertifiedKey::new(chain?, rustls::crypto::ring::sign::any_supported_type(&key)?);
+    certified.keys_match().map_err(|_| anyhow::anyhow!("the certificate is not for this key"))?;
+    Ok(certified.into())
+}
+
+/// Checked here because Pingora panics on a bad file.
+fn authorities(path: &Path, files: &mut Files) -> anyhow::Result<PathBuf> {
+    let mut roots = rustls::RootCertStore::empty();
+    certificates(path, files)?.into_iter().try_for_each(|certificate| roots.add(certificate))?;
+    Ok(files.locate(path))
+}
+
+fn certificates(path: &Path, files: &mut Files) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let chain: Option<Vec<_>> = CertificateDer::pem_slice_iter(files.read(path)?.as_bytes()).map(Result::ok).collect();
+    chain.filter(|chain| !chain.is_empty()).ok_or_else(|| anyhow::anyhow!("{} is not PEM certificates", path.display()))
+}

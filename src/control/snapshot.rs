@@ -1,0 +1,125 @@
+//! Everything that a decision reads, swapped as one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::Settings;
+use crate::error::{Refusal, excerpt};
+use crate::metrics::PoolMetrics;
+use crate::scheduler::{Pool, by_model};
+use crate::upstream::Dialer;
+
+pub struct Snapshot {
+    pub settings: Arc<Settings>,
+    /// In order of name.
+    pub pools: Vec<Arc<ServedPool>>,
+    by_model: HashMap<String, usize>,
+}
+
+/// A pool, with what it takes to send its requests and count them.
+pub struct ServedPool {
+    pub pool: Arc<Pool>,
+    /// The names that select it, each with its entry in `/v1/models`.
+    pub models: BTreeMap<String, Value>,
+    pub key: Option<Arc<str>>,
+    pub dialer: Dialer,
+    pub metrics: Arc<PoolMetrics>,
+    pub retries: Arc<RetryBudget>,
+}
+
+/// Lets a burst of retries through, as when a worker dies, but not a storm.
+pub struct RetryBudget(Mutex<f64>);
+
+impl Default for RetryBudget {
+    fn default() -> Self {
+        Self(Mutex::new(100.0))
+    }
+}
+
+impl RetryBudget {
+    pub fn earn(&self, retries: f64) {
+        let mut saved = self.0.lock();
+        *saved = (*saved + retries).min(1000.0);
+    }
+
+    pub fn spend(&self) -> bool {
+        let mut saved = self.0.lock();
+        let allowed = *saved >= 1.0;
+        *saved -= f64::from(u8::from(allowed));
+        allowed
+    }
+}
+
+impl Snapshot {
+    pub fn new(settings: Arc<Settings>, pools: Vec<Arc<ServedPool>>) -> Self {
+        // Where pools share a name, the one that states it wins, then the default, then the first.
+        let mut by_claim: Vec<_> = settings.config.pools.values().zip(&pools).enumerate().rev().collect();
+        by_claim.sort_by_key(|(_, (stated, _))| (!stated.models.is_empty(), stated.default));
+        let names =
+            by_claim.into_iter().flat_map(|(at, (_, pool))| pool.models.keys().map(move |name| (name.clone(), at)));
+        Self { by_model: names.collect(), settings, pools }
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&Arc<ServedPool>> {
+        Some(&self.pools[self.pools.binary_search_by(|served| (*served.pool.name).cmp(name)).ok()?])
+    }
+
+    pub fn pool_for(&self, model: Option<&str>) -> Result<&Arc<ServedPool>, Refusal> {
+        if let [lone] = &self.pools[..] {
+            return Ok(lone);
+        }
+        let Some(model) = model else {
+            let default = self.settings.config.pools.values().position(|pool| pool.default);
+            return default.map(|at| &self.pools[at]).ok_or_else(|| Refusal::invalid("The request needs a `model`."));
+        };
+        by_model(&self.by_model, model).map(|at| &self.pools[*at]).ok_or_else(|| {
+            let is_unheard = |served: &Arc<ServedPool>| served.models.is_empty() && !served.pool.can_serve();
+            match self.pools.iter().any(is_unheard) {
+                true => Refusal::unavailable(
+                    "no_worker",
+                    format!("No worker that is up has the model `{}`.", excerpt(model)),
+                ),
+                false => unknown_model(model),
+            }
+        })
+    }
+
+    /// The body of `/v1/models`, or of one model's entry.
+    pub fn model_list(&self, only: Option<&str>) -> Result<Value, Refusal> {
+        let cards: BTreeMap<_, _> =
+            self.by_model.iter().map(|(name, at)| (name.as_str(), &self.pools[*at].models[name])).collect();
+        match only {
+            Some(model) => cards.get(model).map(|card| (*card).clone()).ok_or_else(|| unknown_model(model)),
+            None => Ok(json!({"object": "list", "data": Vec::from_iter(cards.values())})),
+        }
+    }
+}
+
+fn unknown_model(model: &str) -> Refusal {
+    Refusal::not_found("model_not_found", format!("The model `{}` does not exist.", excerpt(model)))
+}
+
+/// The models that select `pool`: those stated, or else those reported.
+pub(super) fn models(pool: &Pool, stated: &[String], former: Option<&ServedPool>) -> BTreeMap<String, Value> {
+    let mut reported = BTreeMap::new();
+    for model in pool.workers.iter().flat_map(|worker| &worker.models) {
+        reported.entry(model.id.clone()).or_insert_with(|| model.card.clone());
+    }
+    // New workers are taken to serve what the old ones did, until they say.
+    if let Some(former) = former.filter(|_| pool.is_probing() || (reported.is_empty() && !pool.can_serve())) {
+        reported = former.models.clone().into_iter().chain(reported).collect();
+    }
+    if stated.is_empty() {
+        return reported;
+    }
+    // An adapter goes wherever its base model does.
+    reported.retain(|name, card| stated.iter().any(|stated| stated == name || card["parent"] == **stated));
+    for name in stated {
+        let card = || json!({"id": name, "object": "model", "created": 0, "owned_by": "shunter"});
+        reported.entry(name.clone()).or_insert_with(card);
+    }
+    reported
+}

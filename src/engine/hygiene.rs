@@ -1,0 +1,74 @@
+//! The fields and headers with which a client could steer an engine's internals. One list serves every engine, as
+//! each ignores the others' names and a worker may be other than it claims.
+
+use http::HeaderName;
+
+use crate::json::{Edits, Object};
+use crate::request::RANK_HEADER;
+
+pub fn strips_field(name: &[u8], trusted: bool) -> bool {
+    match name {
+        b"routed_dp_rank"
+        | b"data_parallel_rank"
+        | b"disagg_prefill_dp_rank"
+        | b"decode_tp_size"
+        | b"rid"
+        | b"http_worker_ipc"
+        | b"encoder_urls"
+        | b"encoder_handoff"
+        | b"need_wait_for_mm_inputs"
+        | b"num_items_assigned"
+        | b"kv_hints"
+        | b"lora_id"
+        | b"received_time" => true,
+        b"priority"
+        | b"session_id"
+        | b"session_params"
+        | b"custom_logit_processor"
+        | b"custom_params"
+        | b"mm_hashes"
+        | b"mm_content_hashes"
+        | b"routing_key"
+        | b"custom_labels"
+        | b"no_logs"
+        | b"log_metrics"
+        | b"request_id"
+        | b"vllm_xargs" => !trusted,
+        _ => is_transfer_field(name) || name.starts_with(b"bootstrap_"),
+    }
+}
+
+pub fn strips_header(name: &HeaderName, trusted: bool) -> bool {
+    match name.as_str() {
+        RANK_HEADER | "x-sgl-supernode-peer" | "x-body-compressed" => true,
+        "x-custom-labels" | "x-vllm-priority" | "x-session-id" => !trusted,
+        name => {
+            name.starts_with("x-override-")
+                || (!trusted && (name.starts_with("x-sgl-") || name.starts_with("x-sglext-")))
+        }
+    }
+}
+
+/// vLLM reads its transfer parameters from inside `vllm_xargs` too.
+pub(super) fn nested_edits(body: &Object, trusted: bool) -> Edits {
+    let mut edits = Edits::default();
+    let copies = body.fields().filter(|(name, _)| trusted && *name == b"vllm_xargs");
+    if copies
+        .filter_map(|(_, copy)| body.nested(copy))
+        .any(|copy| copy.fields().any(|field| is_transfer_field(field.0)))
+    {
+        match body.get("vllm_xargs").and_then(|last| body.nested(last)) {
+            Some(last) => edits.set_text("vllm_xargs", &Edits::default().apply(&last, is_transfer_field).concat()),
+            None => edits.remove("vllm_xargs"),
+        }
+    } else if body.get("vllm_xargs").is_some_and(|last| body.nested(last).is_none() && last.text()[0] == b'{') {
+        // Too many fields to inspect.
+        edits.remove("vllm_xargs");
+    }
+    edits
+}
+
+/// These name hosts for the engine to dial.
+fn is_transfer_field(name: &[u8]) -> bool {
+    matches!(name, b"kv_transfer_params" | b"ec_transfer_params")
+}

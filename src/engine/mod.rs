@@ -1,0 +1,80 @@
+//! Each engine's protocol, as a plan: the legs of an exchange and the edits that each leg's request needs.
+
+pub mod hygiene;
+pub mod sglang;
+pub mod vllm;
+
+use crate::config::{Connector, Engine};
+use crate::error::Refusal;
+use crate::fleet::Target;
+use crate::json::Edits;
+use crate::request::Request;
+
+#[derive(Clone)]
+pub struct Leg {
+    pub edits: Edits,
+    pub rank_header: Option<i64>,
+}
+
+pub struct Plan {
+    pub prefill: Option<Leg>,
+    /// The leg whose answer the client gets.
+    pub main: Leg,
+    /// Whether the main leg waits for the prefill leg's reply, rather than going out with it.
+    pub relayed: bool,
+}
+
+impl Plan {
+    pub fn new(
+        request: &Request,
+        trusted: bool,
+        connector: Connector,
+        prefill: Option<&Target>,
+        main: &Target,
+    ) -> Result<Self, Refusal> {
+        let leg = |target| Leg::new(request, trusted, target);
+        let mut plan = Self { prefill: prefill.map(leg), main: leg(main), relayed: false };
+        if let (Some(target), Some(leg)) = (prefill, &mut plan.prefill) {
+            let (prefill, decode) = (&mut leg.edits, &mut plan.main.edits);
+            match (target.worker.engine, connector) {
+                (Engine::Vllm, Connector::Nixl) => {
+                    vllm::nixl(request, prefill);
+                    plan.relayed = true;
+                }
+                (Engine::Vllm, Connector::Mooncake) => vllm::mooncake(request, target, prefill, decode),
+                _ => sglang::bootstrap(request, target, [prefill, decode])?,
+            }
+        }
+        Ok(plan)
+    }
+}
+
+impl Leg {
+    fn new(request: &Request, trusted: bool, target: &Target) -> Self {
+        let mut leg = Self { edits: hygiene::nested_edits(&request.body, trusted), rank_header: None };
+        match target.rank_for_worker(request.rank.is_some()).filter(|_| request.route.generates()) {
+            // Not the header, which `/generate` ignores.
+            Some(rank) if target.worker.engine == Engine::Sglang => leg.edits.set("routed_dp_rank", rank),
+            rank => leg.rank_header = rank,
+        }
+        leg
+    }
+}
+
+/// Whether the engine can prefill this request on one worker and decode it on another.
+pub fn can_split(engine: Engine, connector: Connector, request: &Request) -> bool {
+    let fits_one_transfer = || request.batch_size().is_ok_and(|size| size.is_none_or(|size| size == 1));
+    let needs_stored_state = || ["previous_response_id", "background"].iter().any(|key| is_set(request, key));
+    request.route.generates()
+        && !request.samples_several()
+        && (engine != Engine::Vllm || (!needs_stored_state() && (connector != Connector::Nixl || fits_one_transfer())))
+}
+
+/// Whether a decode worker computes the prompt itself when it gets no cache.
+pub fn decodes_alone(engine: Engine) -> bool {
+    engine == Engine::Vllm
+}
+
+fn is_set(request: &Request, key: &str) -> bool {
+    request.body.get(key).is_some_and(|value| value.text() != b"false")
+}

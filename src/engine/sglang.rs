@@ -1,0 +1,127 @@
+//! SGLang's disaggregation: both legs go out together and meet in a room on the prefill worker.
+
+use bytes::Bytes;
+use http::StatusCode;
+use serde_json::Value;
+
+use crate::error::Refusal;
+use crate::fleet::Target;
+use crate::json::{Edits, Object};
+use crate::request::{Kind, Request};
+
+pub(super) fn bootstrap(request: &Request, prefill: &Target, legs: [&mut Edits; 2]) -> Result<(), Refusal> {
+    let (worker, batch) = (&prefill.worker, request.batch_size()?);
+    let host = worker.config.url.host();
+    // Prefill's balancer derives the rank from the room, so the two must agree. A room is never 0, and a batch
+    // stays far below 2^63.
+    let ranks = u64::from(worker.dp_size);
+    let room = fastrand::u64(1..(1 << 62) / ranks) * ranks + u64::from(prefill.local);
+    for edits in legs {
+        if let Some(size) = batch {
+            edits.set("bootstrap_host", vec![host; size]);
+            edits.set("bootstrap_port", vec![worker.bootstrap_port; size]);
+            edits.set("bootstrap_room", Vec::from_iter((0..size as u64).map(|item| room + item * ranks)));
+        } else {
+            edits.set("bootstrap_host", host);
+            edits.set("bootstrap_port", worker.bootstrap_port);
+            edits.set("bootstrap_room", room);
+        }
+        if let Some(rank) = prefill.rank_for_worker(request.rank.is_some()) {
+            edits.set("disagg_prefill_dp_rank", rank);
+        }
+    }
+    Ok(())
+}
+
+/// The failure that a prefill reply with status 200 reports in its body, if any.
+pub fn failure_within(reply: &[u8]) -> Option<Refusal> {
+    // Most replies have neither word, and are not parsed at all.
+    let mut quotes = memchr::memchr_iter(b'"', reply).map(|at| &reply[at..]);
+    quotes.find(|rest| rest.starts_with(b"\"error\"") || rest.starts_with(b"\"abort\""))?;
+    documents(reply).filter_map(|text| serde_json::from_slice::<Value>(text).ok()).find_map(|document| {
+        let items = document.as_array().map_or(std::slice::from_ref(&document), Vec::as_slice);
+        items.iter().find_map(|item| {
+            let abort = Some(&item["meta_info"]["finish_reason"]).filter(|reason| reason["type"] == "abort");
+            let error = [&item["error"], &item["response"]["error"]].into_iter().find(|error| !error.is_null());
+            let choice = Some(&item["choices"][0]).filter(|choice| choice["finish_reason"] == "abort");
+            let cause = error.or(abort).or(choice)?;
+            let code =
+                cause["code"].as_u64().or(cause["status_code"].as_u64()).filter(|code| (400..600).contains(code));
+            let status =
+                code.and_then(|code| StatusCode::from_u16(code as u16).ok()).unwrap_or(StatusCode::BAD_GATEWAY);
+            let message = cause["message"].as_str().or(cause.as_str()).unwrap_or("Prefill was aborted.");
+            Some(Refusal::new(status, "prefill_failed", message))
+        })
+    })
+}
+
+/// The JSON in a reply: all of it, or each event's data.
+fn documents(reply: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let is_whole = matches!(reply.trim_ascii_start().first(), Some(b'{' | b'['));
+    let events = reply.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+    is_whole.then_some(reply).into_iter().chain(events.filter(move |_| !is_whole)).map(<[u8]>::trim_ascii)
+}
+
+/// The prompt's logprobs, which only prefill computes, for each item of a request.
+pub struct PromptLogprobs(Vec<Edits>);
+
+impl PromptLogprobs {
+    pub fn are_wanted(request: &Request) -> bool {
+        let asked = request.body.get("return_logprob").filter(|_| request.route.kind == Kind::Generate);
+        asked.is_some_and(|asked| memchr::memmem::find(asked.text(), b"true").is_some())
+    }
+
+    pub fn from_reply(reply: &[u8]) -> Self {
+        let mut by_item = Vec::new();
+        for document in documents(reply) {
+            map_items(document, |index, item| {
+                let meta = item.nested(item.get("meta_info")?)?;
+                let mut edits = Edits::default();
+                for key in ["input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs"] {
+                    meta.get(key).inspect(|value| edits.set_text(key, value.text()));
+                }
+                by_item.resize(by_item.len().max(index + 1), Edits::default());
+                by_item[index] = edits;
+                None
+            });
+        }
+        Self(by_item)
+    }
+
+    /// Decode's whole answer, or some whole lines of its stream, with the logprobs added.
+    pub fn merge(&self, text: &[u8], is_stream: bool) -> Bytes {
+        let merge = |document: &[u8]| {
+            map_items(document, |index, item| {
+                let mut edits = Edits::default();
+                edits.set_text("meta_info", &self.0.get(index)?.joined(&item.nested(item.get("meta_info")?)?));
+                Some(edits.joined(item))
+            })
+        };
+        if !is_stream {
+            return merge(text).into();
+        }
+        let lines = text.split_inclusive(|byte| *byte == b'\n').map(|line| match line.strip_prefix(b"data:") {
+            Some(data) => [&b"data: "[..], &merge(data.trim_ascii()), &line[line.trim_ascii_end().len()..]].concat(),
+            None => line.to_vec(),
+        });
+        lines.collect::<Vec<_>>().concat().into()
+    }
+}
+
+/// Rewrites each answer in `document`, which holds one or a list. What `rewrite` declines stays as it is.
+fn map_items(document: &[u8], mut rewrite: impl FnMut(usize, &Object) -> Option<Vec<u8>>) -> Vec<u8> {
+    // Wrapped, so that a list is read like any other field.
+    let wrapper = Object::parse([br#"{"items":"#, document, b"}"].concat().into()).unwrap_or_default();
+    let Some(list) = wrapper.get("items") else { return document.to_vec() };
+    let mut items = Vec::new();
+    list.for_each_item(|text| {
+        let rewritten = wrapper.nested(text).and_then(|item| {
+            // A batch's events say which prompt they are for.
+            let index = item.get("index").and_then(|index| index.as_number()).map(|index| usize::from(index as u16));
+            rewrite(index.unwrap_or(items.len()), &item)
+        });
+        items.push(rewritten.unwrap_or_else(|| text.text().to_vec()));
+    });
+    let items = items.join(&b',');
+    if list.inside_array().is_some() { [b"[", &items[..], b"]"].concat() } else { items }
+}

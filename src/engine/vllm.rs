@@ -1,0 +1,61 @@
+//! vLLM's two ways to hand a prompt's cache from prefill to decode.
+
+use bytes::Bytes;
+use serde_json::json;
+
+use crate::fleet::Target;
+use crate::json::{Edits, Object};
+use crate::request::{Kind, Request};
+
+const TRANSFER: &str = "kv_transfer_params";
+
+/// Prefill goes first, and its reply says where the cache is.
+pub(super) fn nixl(request: &Request, prefill: &mut Edits) {
+    stop_after_prefill(request, prefill);
+    prefill.set_text(TRANSFER, br#"{"do_remote_decode":true,"do_remote_prefill":false}"#);
+}
+
+/// Copies the transfer parameters from a NIXL prefill reply, and says whether it had any.
+pub fn relay(reply: Bytes, decode: &mut Edits) -> bool {
+    let reply = Object::parse(reply).unwrap_or_default();
+    reply.get(TRANSFER).inspect(|params| decode.set_text(TRANSFER, params.text())).is_some()
+}
+
+/// Both legs go together, and meet by an id of ours.
+pub(super) fn mooncake(request: &Request, target: &Target, prefill: &mut Edits, decode: &mut Edits) {
+    stop_after_prefill(request, prefill);
+    // Prefill keeps its cache only if it stops on the length limit.
+    prefill.remove("stop");
+    prefill.remove("stop_token_ids");
+    match request.route.kind {
+        Kind::Messages => prefill.remove("stop_sequences"),
+        _ => prefill.set("ignore_eos", true),
+    }
+    let id = format!("xfer-{:032x}", fastrand::u128(..));
+    prefill.set(TRANSFER, json!({"do_remote_decode": true, "do_remote_prefill": false, "transfer_id": id}));
+    let worker = &target.worker;
+    let params = json!({
+        "do_remote_decode": false,
+        "do_remote_prefill": true,
+        "transfer_id": id,
+        "remote_engine_id": worker.engine_ids.get(usize::from(target.local)),
+        "remote_bootstrap_addr": format!("http://{}:{}", worker.config.url.host(), worker.bootstrap_port),
+    });
+    decode.set(TRANSFER, params);
+}
+
+fn stop_after_prefill(request: &Request, prefill: &mut Edits) {
+    prefill.set("stream", false);
+    prefill.remove("stream_options");
+    prefill.remove("min_tokens");
+    if request.route.kind == Kind::Responses {
+        prefill.set("max_output_tokens", 1);
+        // Nobody learns this leg's id, so a stored copy would only take up room.
+        prefill.set("store", false);
+    } else {
+        prefill.set("max_tokens", 1);
+    }
+    if request.body.get("max_completion_tokens").is_some() {
+        prefill.set("max_completion_tokens", 1);
+    }
+}

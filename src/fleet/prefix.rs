@@ -1,0 +1,125 @@
+//! Which targets hold which prompt prefixes. Each target forgets as its engine does: least recently used first,
+//! and the end of a prompt before its start, so whoever holds a block also holds those before it.
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use lru::LruCache;
+use smallvec::SmallVec;
+
+use crate::request::Block;
+
+/// A prefix counts as shared once this many prompts have parted from it at the same place.
+const SHARED_AFTER_FORKS: u32 = 8;
+
+#[derive(Default)]
+pub struct PrefixIndex {
+    blocks: HashMap<u64, Holders>,
+    /// By slot.
+    caches: Vec<Cache>,
+}
+
+#[derive(Default)]
+struct Holders {
+    /// Sorted.
+    slots: SmallVec<[u32; 2]>,
+    /// Prompts whose known part ended here.
+    forks: u32,
+}
+
+struct Cache {
+    /// The tokens in each block.
+    blocks: LruCache<u64, u32, RandomState>,
+    tokens: u64,
+    max_tokens: u64,
+    max_blocks: usize,
+}
+
+/// How much of one prompt the targets hold.
+#[derive(Default)]
+pub struct Match {
+    by_slot: Vec<u32>,
+    /// The leading tokens that many prompts have in common, such as a system prompt.
+    pub shared_tokens: u32,
+}
+
+impl Match {
+    pub fn cached_tokens(&self, slot: usize) -> u32 {
+        self.by_slot.get(slot).copied().unwrap_or(0)
+    }
+}
+
+impl PrefixIndex {
+    pub fn entries(&self) -> usize {
+        self.caches.iter().map(|cache| cache.blocks.len()).sum()
+    }
+
+    /// Sets what a slot may hold. Nothing at all empties it.
+    pub fn resize(&mut self, slot: usize, max_tokens: u64, max_blocks: usize) {
+        let empty = || LruCache::unbounded_with_hasher(RandomState::default());
+        while self.caches.len() <= slot {
+            self.caches.push(Cache { blocks: empty(), tokens: 0, max_tokens: 0, max_blocks: 0 });
+        }
+        (self.caches[slot].max_tokens, self.caches[slot].max_blocks) = (max_tokens, max_blocks);
+        self.evict(slot);
+        if max_blocks == 0 {
+            self.caches[slot].blocks = empty();
+        }
+    }
+
+    pub fn find(&self, prompt: &[Block]) -> Match {
+        let mut found = Match { by_slot: vec![0; self.caches.len()], shared_tokens: 0 };
+        let mut held = prompt.iter().map_while(|block| Some((self.blocks.get(&block.hash)?, block.end))).peekable();
+        while let Some((holders, end)) = held.next() {
+            // Holders only drop out along a prompt, so their depth is written just where some do.
+            if held.peek().is_none_or(|(next, _)| next.slots.len() != holders.slots.len()) {
+                holders.slots.iter().for_each(|slot| found.by_slot[*slot as usize] = end);
+            }
+            if holders.forks >= SHARED_AFTER_FORKS {
+                found.shared_tokens = end;
+            }
+        }
+        found
+    }
+
+    pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
+        let known = prompt.partition_point(|block| self.blocks.contains_key(&block.hash));
+        if let Some(holders) = known.checked_sub(1).and_then(|last| self.blocks.get_mut(&prompt[last].hash)) {
+            holders.forks = holders.forks.saturating_add(1);
+        }
+        let Some(cache) = self.caches.get(slot) else { return };
+        let fitting = prompt.partition_point(|block| u64::from(block.end) <= cache.max_tokens).min(cache.max_blocks);
+        for (index, block) in prompt[..fitting].iter().enumerate().rev() {
+            self.store(slot, block.hash, block.end - index.checked_sub(1).map_or(0, |before| prompt[before].end));
+        }
+    }
+
+    pub fn store(&mut self, slot: usize, hash: u64, tokens: u32) {
+        let cache = &mut self.caches[slot];
+        if cache.blocks.put(hash, tokens).is_none() {
+            cache.tokens += u64::from(tokens);
+            let slots = &mut self.blocks.entry(hash).or_default().slots;
+            slots.insert(slots.partition_point(|other| *other < slot as u32), slot as u32);
+            self.evict(slot);
+        }
+    }
+
+    pub fn remove(&mut self, slot: usize, hash: u64) {
+        let Some(tokens) = self.caches[slot].blocks.pop(&hash) else { return };
+        self.caches[slot].tokens -= u64::from(tokens);
+        if let std::collections::hash_map::Entry::Occupied(mut holders) = self.blocks.entry(hash) {
+            holders.get_mut().slots.retain(|other| *other != slot as u32);
+            if holders.get().slots.is_empty() {
+                holders.remove();
+            }
+        }
+    }
+
+    fn evict(&mut self, slot: usize) {
+        while let cache = &self.caches[slot]
+            && (cache.tokens > cache.max_tokens || cache.blocks.len() > cache.max_blocks)
+            && let Some((oldest, _)) = cache.blocks.peek_lru()
+        {
+            self.remove(slot, *oldest);
+        }
+    }
+}

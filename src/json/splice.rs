@@ -1,0 +1,61 @@
+//! Removing and setting an object's top-level fields without copying the rest.
+
+use serde::Serialize;
+use smallvec::{SmallVec, smallvec};
+
+use super::Object;
+
+#[derive(Clone, Default)]
+pub struct Edits {
+    /// Every spelling and repeat of these goes.
+    removed: SmallVec<[&'static str; 8]>,
+    /// `,"key":value` for each new field.
+    added: Vec<u8>,
+}
+
+impl Edits {
+    pub fn remove(&mut self, key: &'static str) {
+        self.removed.push(key);
+    }
+
+    pub fn set(&mut self, key: &'static str, value: impl Serialize) {
+        self.set_text(key, b"");
+        serde_json::to_writer(&mut self.added, &value).expect("plain data serialises");
+    }
+
+    /// Sets a field to text that is already JSON.
+    pub fn set_text(&mut self, key: &'static str, json: &[u8]) {
+        self.remove(key);
+        self.added.reserve(192);
+        for part in [b",\"", key.as_bytes(), b"\":", json] {
+            self.added.extend_from_slice(part);
+        }
+    }
+
+    /// The edited object as slices, which also leave out each field that `unwanted` names.
+    pub fn apply<'a>(&'a self, object: &'a Object, unwanted: impl Fn(&[u8]) -> bool) -> SmallVec<[&'a [u8]; 8]> {
+        let text = &object.text[..];
+        let goes = |name: &[u8]| unwanted(name) || self.removed.iter().any(|key| key.as_bytes() == name);
+        let closing_brace = text.trim_ascii_end().len() - 1;
+        let start = object.fields.first().map_or(closing_brace, |field| field.key.start);
+        let end = object.fields.last().map_or(closing_brace, |field| field.value.end);
+
+        let mut parts: SmallVec<[&[u8]; 8]> = smallvec![&text[..start]];
+        for kept in object.fields.split(|field| goes(object.name(field))) {
+            if let (Some(first), Some(last)) = (kept.first(), kept.last()) {
+                parts.extend((parts.len() > 1).then_some(&b","[..]));
+                parts.push(&text[first.key.start..last.value.end]);
+            }
+        }
+        if !self.added.is_empty() {
+            parts.push(&self.added[usize::from(parts.len() == 1)..]);
+        }
+        parts.push(&text[end..]);
+        parts
+    }
+
+    /// The edited object in one piece.
+    pub fn joined(&self, object: &Object) -> Vec<u8> {
+        self.apply(object, |_| false).concat()
+    }
+}

@@ -1,0 +1,19 @@
+//! A programmable gateway for LLM inference fleets. `docs/architecture.md` is the map of these modules.
+
+pub mod admin;
+pub mod cli;
+pub mod clock;
+pub mod config;
+pub mod control;
+pub mod engine;
+pub mod error;
+pub mod fleet;
+pub mod json;
+pub mod metrics;
+pub mod policy;
+pub mod proxy;
+pub mod request;
+pub mod scheduler;
+pub mod server;
+mod throttle;
+pub mod upstream;

@@ -1,0 +1,75 @@
+//! The figures that requests add to. Each pool has its own, so that they go when it does.
+
+use prometheus::core::Collector;
+use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
+
+/// From a cache hit on a small model to an hour-long generation.
+const LATENCY_BUCKETS: [f64; 20] = [
+    0.005, 0.01, 0.025, 0.05, 0.1, 0.175, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 40.0, 90.0, 240.0, 900.0,
+    3600.0,
+];
+const GAP_BUCKETS: [f64; 12] = [0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
+
+pub struct PoolMetrics {
+    /// By route and status code.
+    pub requests: IntCounterVec,
+    /// By cause.
+    pub errors: IntCounterVec,
+    pub retries: IntCounter,
+    pub missing_transfers: IntCounter,
+    pub prompt_tokens: IntCounter,
+    pub cached_tokens: IntCounter,
+    pub output_tokens: IntCounter,
+    pub queue_wait: Histogram,
+    pub first_token: Histogram,
+    pub token_gap: Histogram,
+    pub duration: Histogram,
+}
+
+impl PoolMetrics {
+    /// Requests that reach no pool are counted under the empty name.
+    pub fn new(pool: &str) -> Self {
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("shunter").const_label("pool", pool);
+        let counter = |name, help| IntCounter::with_opts(opts(name, help)).expect("a valid name");
+        let counters = |name, help, labels: &[&str]| IntCounterVec::new(opts(name, help), labels).expect("valid names");
+        let histogram = |name, help, buckets: &[f64]| {
+            Histogram::with_opts(HistogramOpts::from(opts(name, help)).buckets(buckets.into())).expect("a valid name")
+        };
+        Self {
+            requests: counters(
+                "requests_total",
+                "Requests that have ended; 499 if the client left.",
+                &["route", "code"],
+            ),
+            errors: counters("errors_total", "Requests that the gateway refused or cut short.", &["cause"]),
+            retries: counter("retries_total", "Attempts after a request's first."),
+            missing_transfers: counter("missing_transfers_total", "NIXL prefill replies without transfer parameters."),
+            prompt_tokens: counter("prompt_tokens_total", "Prompt tokens, where the engine reports them."),
+            cached_tokens: counter("cached_tokens_total", "Prompt tokens that the engine reports as cached."),
+            output_tokens: counter("output_tokens_total", "Generated tokens, where the engine reports them."),
+            queue_wait: histogram("queue_wait_seconds", "Time in the queue behind `hold`.", &LATENCY_BUCKETS),
+            first_token: histogram(
+                "time_to_first_token_seconds",
+                "From arrival to a stream's first token.",
+                &LATENCY_BUCKETS,
+            ),
+            token_gap: histogram("inter_token_seconds", "Between two pieces of a stream.", &GAP_BUCKETS),
+            duration: histogram("request_duration_seconds", "From arrival to the answer's end.", &LATENCY_BUCKETS),
+        }
+    }
+
+    pub fn collectors(&self) -> Vec<Box<dyn Collector>> {
+        fn boxed<C: Collector + Clone + 'static>(collector: &C) -> Box<dyn Collector> {
+            Box::new(collector.clone())
+        }
+        let counters =
+            [&self.retries, &self.missing_transfers, &self.prompt_tokens, &self.cached_tokens, &self.output_tokens];
+        let histograms = [&self.queue_wait, &self.first_token, &self.token_gap, &self.duration];
+        [&self.requests, &self.errors]
+            .map(boxed)
+            .into_iter()
+            .chain(counters.map(boxed))
+            .chain(histograms.map(boxed))
+            .collect()
+    }
+}

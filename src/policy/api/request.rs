@@ -1,0 +1,100 @@
+//! `req`, as scripts see it. What is absent is `()`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use rhai::{Dynamic, INT, Module};
+
+use super::{Fallible, function, getter, or_unit};
+use crate::config::Role;
+use crate::fleet::Target;
+use crate::json::Value;
+use crate::policy::Question;
+use crate::policy::sandbox::MAX_STRING;
+
+#[derive(Clone)]
+pub struct Req(pub Arc<Question>);
+
+/// Name, type, description and reader.
+type Property = (&'static str, &'static str, &'static str, fn(&Question) -> Dynamic);
+
+const PROPERTIES: &[Property] = &[
+    ("model", "?", "The model that the client named.", |q| text(q.request().model.as_deref())),
+    ("path", "string", "The route, such as `/v1/chat/completions`.", |q| q.request().route.path.into()),
+    ("rank", "?", "The data-parallel rank that the client named.", |q| or_unit(q.request().rank)),
+    ("prefill_rank", "?", "That rank, wrapped round to the prefill workers' ranks.", |q| or_unit(prefill_rank(q))),
+    ("stream", "bool", "Whether the answer is streamed.", |q| q.request().stream.into()),
+    ("tenant", "?", "The tenant whose key the client sent.", |q| or_unit(q.request().tenant.as_deref())),
+    ("attempt", "int", "1, then 2 and up for retries.", |q| INT::from(q.demand.attempt).into()),
+    ("tokens", "int", "An estimate of the prompt's tokens.", |q| INT::from(q.request().prompt().tokens).into()),
+    ("shared_tokens", "int", "Leading tokens that many prompts share, such as a system prompt.", |q| {
+        INT::from(q.matched().shared_tokens).into()
+    }),
+    ("max_tokens", "?", "The client's limit on new tokens.", |q| {
+        or_unit(q.request().max_tokens().map(|limit| limit as INT))
+    }),
+    ("session", "?", "Header `x-session-id`, else field `session_id`, else `prompt_cache_key`.", |q| {
+        let session = q.request().session();
+        q.note_trait(&session);
+        text(session.as_deref())
+    }),
+    ("leg", "?", "`\"prefill\"` or `\"decode\"`, where the two are apart.", |q| {
+        or_unit((q.leg != Role::Regular).then(|| q.leg.name()))
+    }),
+    ("waited_ms", "int", "Milliseconds since it arrived.", |q| (((q.now - q.demand.arrived) * 1e3) as INT).into()),
+    ("waited_tokens", "int", "Tokens that a target could have prefilled since it arrived.", |q| {
+        ((q.fleet.loads.lock().work_clock(q.now) - q.demand.arrival_tokens) as INT).into()
+    }),
+    ("arrival_tokens", "int", "When it arrived, on a clock that counts the tokens a target could prefill.", |q| {
+        (q.demand.arrival_tokens as INT).into()
+    }),
+    ("queue_length", "int", "Requests in the pool's queue, itself included once it waits.", |q| {
+        (q.fleet.waiting.load(Ordering::Relaxed) as INT).into()
+    }),
+    ("tenant_inflight", "int", "Requests that the pool is serving for its tenant.", |q| {
+        INT::from(q.request().tenant.as_ref().map_or(0, |tenant| q.fleet.loads.lock().tenant_inflight(tenant))).into()
+    }),
+];
+
+pub fn register(api: &mut Module) {
+    api.set_custom_type::<Req>("Request");
+    for (name, result, doc, read) in PROPERTIES {
+        getter("Request", name, result, doc).set_into_module(api, move |req: &mut Req| read(&req.0));
+    }
+    function("header(req: Request, name: string) -> ?", "A request header, named in any case.").set_into_module(
+        api,
+        |req: &mut Req, name: &str| {
+            let value = req.0.request().header(name);
+            req.0.note_trait(&value);
+            text(value.as_deref())
+        },
+    );
+    function("field(req: Request, name: string) -> ?", "A top-level field of the body.").set_into_module(
+        api,
+        |req: &mut Req, name: &str| -> Fallible<Dynamic> {
+            let Some(value) = req.0.request().body.get(name) else { return Ok(Dynamic::UNIT) };
+            req.0.note_trait(value.text());
+            to_dynamic(value).ok_or_else(|| "the field is over 64 KiB, or holds what a script cannot".into())
+        },
+    );
+}
+
+/// Cut to what a script may hold, so that a client cannot make it fail.
+fn text(text: Option<&str>) -> Dynamic {
+    or_unit(text.map(|text| &text[..text.floor_char_boundary(MAX_STRING)]))
+}
+
+fn prefill_rank(question: &Question) -> Option<INT> {
+    let named = question.request().rank?;
+    let ranks = question.targets.iter().filter(|target| target.worker.role == Role::Prefill).map(Target::rank);
+    let (low, high) = (ranks.clone().min()?, ranks.max()?);
+    Some(low + (named - low).rem_euclid(high - low + 1))
+}
+
+fn to_dynamic(value: Value) -> Option<Dynamic> {
+    if let Some(string) = value.as_str() {
+        return Some(text(Some(&string)));
+    }
+    let value = Some(value).filter(|value| value.text().len() <= MAX_STRING)?;
+    serde_json::from_slice(value.text()).ok().or_else(|| value.as_number().map(Dynamic::from))
+}

@@ -1,0 +1,219 @@
+//! `targets` and its members, as scripts see them, and the ways to select among them.
+
+use std::sync::Arc;
+
+use rhai::{Dynamic, EvalAltResult, INT, ImmutableString, Module, Position};
+
+use super::columns::{Column, Mask, Texts};
+use super::{Fallible, function, getter, no_target, or_unit};
+use crate::fleet::Target;
+use crate::policy::Question;
+use crate::policy::facts::FACTS;
+use crate::request::mix;
+
+#[derive(Clone)]
+pub struct Targets {
+    pub question: Arc<Question>,
+    /// Positions in the pool, in order.
+    pub members: Arc<[u32]>,
+}
+
+#[derive(Clone)]
+pub struct Chosen {
+    pub question: Arc<Question>,
+    pub position: u32,
+}
+
+/// A fact that is text.
+#[derive(Clone)]
+pub enum Text {
+    Url,
+    Engine,
+    Label(ImmutableString),
+}
+
+impl Text {
+    pub fn of<'a>(&self, target: &'a Target) -> Option<&'a str> {
+        match self {
+            Self::Url => Some(target.worker.url()),
+            Self::Engine => Some(target.worker.engine.name()),
+            Self::Label(name) => target.worker.config.labels.get(name.as_str()).map(String::as_str),
+        }
+    }
+}
+
+impl Chosen {
+    pub fn target(&self) -> &Target {
+        &self.question.targets[self.position as usize]
+    }
+}
+
+impl Targets {
+    pub fn all(question: &Arc<Question>) -> Self {
+        Self { question: question.clone(), members: question.eligible.clone() }
+    }
+
+    /// The member with the lowest score. Among equals it is the one chosen longest ago, so ties spread evenly.
+    pub fn lowest(&self, score: impl Fn(usize) -> f64) -> Option<Chosen> {
+        let positions = self.members.iter().map(|position| *position as usize);
+        let lowest =
+            positions.clone().map(&score).fold(f64::INFINITY, |low, score| if score < low { score } else { low });
+        let equals = positions.filter(|position| score(*position) == lowest || lowest == f64::INFINITY);
+        let loads = self.question.fleet.loads.lock();
+        let oldest = equals.min_by_key(|position| loads.slots[self.question.targets[*position].slot].last_pick);
+        Some(self.chosen(oldest? as u32))
+    }
+
+    fn chosen(&self, position: u32) -> Chosen {
+        Chosen { question: self.question.clone(), position }
+    }
+
+    fn only(&self, mask: &Mask) -> Self {
+        let members = self.members.iter().copied().filter(|position| mask.values[*position as usize]).collect();
+        Self { question: self.question.clone(), members }
+    }
+
+    fn choose_by(&self, column: Column, sign: f64) -> Fallible<Chosen> {
+        let chosen = self.lowest(|position| sign * column.values[position]);
+        *self.question.notes.scores.lock() = Some(column.values);
+        chosen.ok_or_else(no_target)
+    }
+
+    fn nth(&self, index: INT) -> Fallible<Chosen> {
+        Ok(self.chosen(member(&self.members, index)?))
+    }
+
+    fn weighted(&self, weights: &Column) -> Fallible<Chosen> {
+        let weighted = self.members.iter().map(|position| (*position, weights.values[*position as usize]));
+        let weighted = weighted.filter(|(_, weight)| *weight > 0.0);
+        let mut left = fastrand::f64() * weighted.clone().map(|(_, weight)| weight).sum::<f64>();
+        let reached = weighted.take_while(|(_, weight)| {
+            let is_reached = left >= 0.0;
+            left -= weight;
+            is_reached
+        });
+        reached.last().map(|(position, _)| self.chosen(position)).ok_or_else(no_target)
+    }
+
+    fn sample(&self, count: INT) -> Self {
+        let count = (count.max(0) as usize).min(self.members.len());
+        let mut members = fastrand::choose_multiple(self.members.iter().copied(), count);
+        members.sort_unstable();
+        Self { question: self.question.clone(), members: members.into() }
+    }
+
+    /// Rendezvous hashing: when a target goes, only its own keys move.
+    fn by_hash(&self, key: &Dynamic) -> Fallible<Chosen> {
+        let key = self.question.key(&key.to_string());
+        let winner =
+            self.members.iter().max_by_key(|position| mix(key ^ self.question.targets[**position as usize].id));
+        winner.map(|position| self.chosen(*position)).ok_or_else(no_target)
+    }
+
+    fn sticky(&self, key: &Dynamic, otherwise: Chosen) -> Chosen {
+        if key.is_unit() {
+            return otherwise;
+        }
+        let session = self.question.key(&key.to_string()) ^ self.question.leg as u64;
+        *self.question.notes.sticky.lock() = Some(session);
+        let bound = self.question.fleet.sticky.lock().peek(&session).copied();
+        let member = self.members.iter().find(|position| Some(self.question.targets[**position as usize].id) == bound);
+        member.map_or(otherwise, |position| self.chosen(*position))
+    }
+}
+
+impl IntoIterator for Targets {
+    type Item = Chosen;
+    type IntoIter = Box<dyn Iterator<Item = Chosen>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Box::new((0..self.members.len()).map(move |index| self.chosen(self.members[index])))
+    }
+}
+
+/// Counts from the end if negative, like Rhai's arrays.
+pub fn member(members: &[u32], index: INT) -> Fallible<u32> {
+    let from_start = if index < 0 { index + members.len() as INT } else { index };
+    match usize::try_from(from_start).ok().and_then(|index| members.get(index)) {
+        Some(position) => Ok(*position),
+        None if members.is_empty() => Err(no_target()),
+        None => Err(EvalAltResult::ErrorArrayBounds(members.len(), index, Position::NONE).into()),
+    }
+}
+
+pub fn register(api: &mut Module) {
+    api.set_custom_type::<Targets>("Targets").set_custom_type::<Chosen>("Target").set_iterable::<Targets>();
+    register_facts(api);
+    register_selection(api);
+}
+
+fn register_facts(api: &mut Module) {
+    for fact in &FACTS {
+        getter("Targets", fact.name, "Column", fact.doc).set_into_module(api, |targets: &mut Targets| Column {
+            values: (fact.read)(&targets.question, &targets.question.targets),
+            members: targets.members.clone(),
+        });
+        let result = if fact.whole { "int" } else { "float" };
+        getter("Target", fact.name, result, fact.doc).set_into_module(api, |chosen: &mut Chosen| -> Dynamic {
+            let value = (fact.read)(&chosen.question, std::slice::from_ref(chosen.target()))[0];
+            if fact.whole { (value as INT).into() } else { value.into() }
+        });
+    }
+    let engine = "Its engine: `\"sglang\"`, `\"vllm\"` or `\"openai\"`.";
+    for (name, doc, text) in [("url", "Its worker's URL.", Text::Url), ("engine", engine, Text::Engine)] {
+        let of_all = text.clone();
+        getter("Targets", name, "Texts", doc)
+            .set_into_module(api, move |targets: &mut Targets| Texts(targets.clone(), of_all.clone()));
+        getter("Target", name, "string", doc)
+            .set_into_module(api, move |chosen: &mut Chosen| or_unit(text.of(chosen.target())));
+    }
+    let doc = "One of its worker's `labels` in the config.";
+    function("label(targets: Targets, name: string) -> Texts", doc)
+        .set_into_module(api, |targets: &mut Targets, name: ImmutableString| Texts(targets.clone(), Text::Label(name)));
+    function("label(target: Target, name: string) -> ?", doc)
+        .set_into_module(api, |chosen: &mut Chosen, name: ImmutableString| {
+            or_unit(Text::Label(name).of(chosen.target()))
+        });
+    for (operator, equal) in [("==", true), ("!=", false)] {
+        function(&format!("{operator}(a: Target, b: Target) -> bool"), "Compares two targets.")
+            .set_into_module(api, move |a: &mut Chosen, b: Chosen| (a.position == b.position) == equal);
+    }
+}
+
+fn register_selection(api: &mut Module) {
+    function("len(targets: Targets) -> int", "How many there are.")
+        .set_into_module(api, |targets: &mut Targets| targets.members.len() as INT);
+    getter("Targets", "len", "int", "How many there are.")
+        .set_into_module(api, |targets: &mut Targets| targets.members.len() as INT);
+    function("is_empty(targets: Targets) -> bool", "Whether there is none.")
+        .set_into_module(api, |targets: &mut Targets| targets.members.is_empty());
+    function("index$get$(targets: Targets, index: int) -> Target", "One of them, in the config's order.")
+        .set_into_module(api, |targets: &mut Targets, index: INT| targets.nth(index));
+    function("only(targets: Targets, mask: Mask) -> Targets", "Those for which the mask holds.")
+        .set_into_module(api, |targets: &mut Targets, mask: Mask| targets.only(&mask));
+    function("prefer(targets: Targets, mask: Mask) -> Targets", "Those for which the mask holds, or all if none.")
+        .set_into_module(api, |targets: &mut Targets, mask: Mask| {
+            Some(targets.only(&mask)).filter(|some| !some.members.is_empty()).unwrap_or_else(|| targets.clone())
+        });
+    function("sample(targets: Targets, count: int) -> Targets", "That many of them, at random.")
+        .set_into_module(api, |targets: &mut Targets, count: INT| targets.sample(count));
+    function("min_by(targets: Targets, column: Column) -> Target", "The lowest. Equals take turns.")
+        .set_into_module(api, |targets: &mut Targets, column: Column| targets.choose_by(column, 1.0));
+    function("max_by(targets: Targets, column: Column) -> Target", "The highest. Equals take turns.")
+        .set_into_module(api, |targets: &mut Targets, column: Column| targets.choose_by(column, -1.0));
+    function("next(targets: Targets) -> Target", "The one whose turn it is: round robin.")
+        .set_into_module(api, |targets: &mut Targets| targets.lowest(|_| 0.0).ok_or_else(no_target));
+    function("random(targets: Targets) -> Target", "Any one, at random.")
+        .set_into_module(api, |targets: &mut Targets| {
+            targets.nth(fastrand::i64(0..targets.members.len().max(1) as INT))
+        });
+    function("random(targets: Targets, weights: Column) -> Target", "Any one, with chances in proportion to weights.")
+        .set_into_module(api, |targets: &mut Targets, weights: Column| targets.weighted(&weights));
+    function("by_hash(targets: Targets, key: ?) -> Target", "The same one for the same key, on every gateway.")
+        .set_into_module(api, |targets: &mut Targets, key: Dynamic| targets.by_hash(&key));
+    let doc = "The one that last served this key, if it is among them, or else `otherwise`.";
+    function("sticky(targets: Targets, key: ?, otherwise: Target) -> Target", doc)
+        .set_into_module(api, |targets: &mut Targets, key: Dynamic, otherwise: Chosen| targets.sticky(&key, otherwise));
+    function("chance(probability: float) -> bool", "True with that probability.")
+        .set_into_module(api, |probability: f64| fastrand::f64() < probability);
+}

@@ -1,0 +1,94 @@
+//! The numbers that a script can read of a target. Each is also a column on `targets`.
+
+use std::sync::Arc;
+
+use super::Question;
+use crate::fleet::{Load, Loads, Target};
+
+pub struct Fact {
+    pub name: &'static str,
+    pub doc: &'static str,
+    /// Whether a single target gives it as an integer.
+    pub whole: bool,
+    pub read: fn(&Question, &[Target]) -> Arc<[f64]>,
+}
+
+/// A script that names none of these has no prompt read for it.
+pub const PROMPT_FACTS: [&str; 6] =
+    ["tokens", "shared_tokens", "cached_tokens", "uncached_tokens", "queued_tokens", "active_tokens"];
+
+pub static FACTS: [Fact; 10] = [
+    Fact {
+        name: "rank",
+        doc: "The data-parallel rank by which clients name it.",
+        whole: true,
+        read: |_, targets| targets.iter().map(|target| target.rank() as f64).collect(),
+    },
+    Fact {
+        name: "weight",
+        doc: "Its worker's `weight` in the config.",
+        whole: false,
+        read: |_, targets| targets.iter().map(|target| target.worker.config.weight.unwrap_or(1.0)).collect(),
+    },
+    Fact {
+        name: "inflight",
+        doc: "Requests that it is serving, from this gateway or from elsewhere.",
+        whole: true,
+        read: |question, targets| loads(question, targets, |_, load| load.requests()),
+    },
+    Fact {
+        name: "waiting",
+        doc: "Requests in its engine's own queue, at the last health check.",
+        whole: true,
+        read: |question, targets| loads(question, targets, |_, load| load.reading.waiting),
+    },
+    Fact {
+        name: "queued_tokens",
+        doc: "Prompt tokens that it has still to prefill.",
+        whole: true,
+        read: |question, targets| loads(question, targets, |loads, load| loads.queued_tokens(load, question.now)),
+    },
+    Fact {
+        name: "active_tokens",
+        doc: "Prompt tokens of the requests that it is serving for this gateway.",
+        whole: true,
+        read: |question, targets| loads(question, targets, |_, load| load.active_tokens),
+    },
+    Fact {
+        name: "cached_tokens",
+        doc: "Leading tokens of this prompt that it should have cached.",
+        whole: true,
+        read: |question, targets| cached(question, targets, |cached| cached),
+    },
+    Fact {
+        name: "uncached_tokens",
+        doc: "Tokens of this prompt that it would have to prefill.",
+        whole: true,
+        read: |question, targets| {
+            let tokens = f64::from(question.request().prompt().tokens);
+            cached(question, targets, |cached| tokens - cached)
+        },
+    },
+    Fact {
+        name: "kv_usage",
+        doc: "The part of its KV cache in use, from 0 to 1, at the last health check.",
+        whole: false,
+        read: |question, targets| loads(question, targets, |_, load| load.reading.kv_usage),
+    },
+    Fact {
+        name: "prefill_rate",
+        doc: "Prompt tokens that it prefills in a second, as learned from its answers.",
+        whole: false,
+        read: |question, targets| loads(question, targets, Loads::rate),
+    },
+];
+
+fn loads(question: &Question, targets: &[Target], read: impl Fn(&Loads, &Load) -> f64) -> Arc<[f64]> {
+    let loads = question.fleet.loads.lock();
+    targets.iter().map(|target| read(&loads, &loads.slots[target.slot])).collect()
+}
+
+fn cached(question: &Question, targets: &[Target], read: impl Fn(f64) -> f64) -> Arc<[f64]> {
+    let matched = question.matched();
+    targets.iter().map(|target| read(matched.cached_tokens(target.slot).into())).collect()
+}

@@ -1,0 +1,173 @@
+//! Finds misspelt properties and functions in every branch of a script, which Rhai would only meet at run time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use rhai::{AST, ASTNode, Expr, FnCallExpr, Position, Stmt};
+
+use super::sandbox;
+use crate::error::{Diagnostic, nearest, suggestion};
+
+/// Functions that the interpreter itself provides.
+const KEYWORDS: [&str; 8] = ["call", "Fn", "type_of", "is_shared", "is_def_var", "is_def_fn", "param", "contains"];
+
+/// The names that one file uses.
+#[derive(Clone, Default)]
+pub struct Outline {
+    file: String,
+    pub imports: Vec<Import>,
+    pub calls: Vec<Call>,
+    pub properties: Vec<Property>,
+    /// Its functions, with their numbers of parameters, and the keys of its maps.
+    defined: BTreeSet<(String, usize)>,
+    map_keys: BTreeSet<String>,
+}
+
+#[derive(Clone)]
+pub struct Import {
+    pub path: String,
+    pub alias: String,
+    pub position: Position,
+}
+
+#[derive(Clone)]
+pub struct Call {
+    pub name: String,
+    /// The first argument, if it is a literal string.
+    pub literal: Option<String>,
+    /// The receiver of a method counts as one.
+    arguments: usize,
+    position: Position,
+}
+
+#[derive(Clone)]
+pub struct Property {
+    pub name: String,
+    /// The variable that it is read from directly.
+    owner: Option<String>,
+    position: Position,
+}
+
+/// Every native function's name and number of parameters, and for each property the types that have it.
+struct Known {
+    functions: BTreeSet<(String, usize)>,
+    properties: BTreeMap<String, Vec<String>>,
+}
+
+static KNOWN: LazyLock<Known> = LazyLock::new(|| {
+    let mut known = Known { functions: BTreeSet::new(), properties: BTreeMap::new() };
+    for function in sandbox::engine().collect_fn_metadata(None, |info| Some(info.metadata.clone()), true) {
+        match function.name.strip_prefix("get$") {
+            Some(name) => {
+                let owner = function.params_info.first().and_then(|info| info.rsplit(' ').next()).unwrap_or_default();
+                known.properties.entry(name.into()).or_default().push(owner.into());
+            }
+            None => _ = known.functions.insert((function.name.into(), function.num_params)),
+        }
+    }
+    known
+});
+
+impl Outline {
+    pub fn of(file: &str, ast: &AST) -> Result<Self, Diagnostic> {
+        let mut outline = Self { file: file.into(), ..Self::default() };
+        outline.defined = ast.iter_functions().map(|function| (function.name.into(), function.params.len())).collect();
+        let mut computed_import = None;
+        ast.walk(&mut |path| {
+            match path.last() {
+                Some(ASTNode::Stmt(Stmt::Import(import, position))) => match &import.0 {
+                    Expr::StringConstant(name, _) => {
+                        let alias = if path.len() == 1 { import.1.name.to_string() } else { String::new() };
+                        outline.imports.push(Import { path: name.to_string(), alias, position: *position });
+                    }
+                    _ => computed_import = Some(*position),
+                },
+                Some(ASTNode::Stmt(Stmt::FnCall(call, position))) => outline.note_call(call, 0, *position),
+                Some(ASTNode::Expr(expr)) => outline.note(expr),
+                _ => {}
+            }
+            true
+        });
+        match computed_import {
+            Some(position) => Err(outline.at(position, "a module is named by a literal string".into())),
+            None => Ok(outline),
+        }
+    }
+
+    pub fn at(&self, position: Position, message: String) -> Diagnostic {
+        Diagnostic { file: self.file.clone(), position: position.line().zip(position.position()), message }
+    }
+
+    fn note(&mut self, expr: &Expr) {
+        match expr {
+            Expr::FnCall(call, position) => self.note_call(call, 0, *position),
+            Expr::MethodCall(call, position) => self.note_call(call, 1, *position),
+            Expr::Map(map, _) => self.map_keys.extend(map.1.keys().map(ToString::to_string)),
+            Expr::Property(property, position) => {
+                self.properties.push(Property { name: property.2.to_string(), owner: None, position: *position });
+            }
+            Expr::Dot(dot, ..) => {
+                let first =
+                    if let Expr::Dot(chain, ..) | Expr::Index(chain, ..) = &dot.rhs { &chain.lhs } else { &dot.rhs };
+                if let (Expr::Variable(variable, ..), Expr::Property(property, position)) = (&dot.lhs, first) {
+                    let (name, owner) = (property.2.to_string(), Some(variable.1.to_string()));
+                    self.properties.push(Property { name, owner, position: *position });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn note_call(&mut self, call: &FnCallExpr, receivers: usize, position: Position) {
+        let literal =
+            if let Some(Expr::StringConstant(text, _)) = call.args.first() { Some(text.to_string()) } else { None };
+        if call.op_token.is_none() {
+            self.calls.push(Call {
+                name: call.name.to_string(),
+                literal,
+                arguments: call.args.len() + receivers,
+                position,
+            });
+        }
+    }
+}
+
+/// `typed` gives the type of each variable that is known to be a hook's parameter.
+pub fn check(outlines: &[Outline], typed: &BTreeMap<String, &str>, has_map_params: bool) -> Result<(), Diagnostic> {
+    let defined: BTreeSet<_> = outlines.iter().flat_map(|outline| &outline.defined).collect();
+    let is_map_key = |name: &str| outlines.iter().any(|outline| outline.map_keys.contains(name));
+    let reads_json = |call: &Call| matches!(call.name.as_str(), "field" | "parse_json");
+    // Maps from outside the script can have any key, so there only a near miss counts.
+    let has_foreign_maps = has_map_params || outlines.iter().any(|outline| outline.calls.iter().any(reads_json));
+
+    for outline in outlines {
+        for Property { name, owner, position } in &outline.properties {
+            let owner = owner.as_ref().and_then(|variable| typed.get(variable));
+            let fitting =
+                KNOWN.properties.iter().filter(|(_, types)| owner.is_none_or(|o| types.iter().any(|t| t == o)));
+            let fitting = fitting.map(|(name, _)| name.as_str());
+            let is_near =
+                || nearest(name, fitting.clone()).is_some_and(|near| strsim::damerau_levenshtein(near, name) < 3);
+            let may_be_a_key =
+                || owner.is_none() && (is_map_key(name) || (has_foreign_maps && (name.len() < 6 || !is_near())));
+            if !fitting.clone().any(|known| known == name) && !may_be_a_key() {
+                let owner = owner.map_or("there is".into(), |owner| format!("`{owner}` has"));
+                return Err(outline.at(*position, format!("{owner} no property `{name}`{}", suggestion(name, fitting))));
+            }
+        }
+        for Call { name, arguments, position, .. } in &outline.calls {
+            // A script's own function takes a method's receiver as `this`, not as an argument.
+            let is_defined = |count| defined.contains(&(name.clone(), count));
+            let is_known = KNOWN.functions.contains(&(name.clone(), *arguments)) || KEYWORDS.contains(&name.as_str());
+            if !(is_known || is_defined(*arguments) || is_defined(arguments.wrapping_sub(1)) || is_map_key(name)) {
+                let names = KNOWN.functions.iter().chain(defined.iter().copied()).map(|(name, _)| name.as_str());
+                let message = match names.clone().any(|known| known == name) {
+                    true => format!("`{name}` takes another number of arguments"),
+                    false => format!("there is no function `{name}`{}", suggestion(name, names)),
+                };
+                return Err(outline.at(*position, message));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,197 @@
+//! Routing policies: Rhai scripts over the facts and vector operations that Rust supplies.
+
+mod api;
+mod compile;
+mod facts;
+mod lint;
+mod question;
+mod sandbox;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, Scope};
+
+pub use facts::FACTS;
+pub use question::{Demand, Notes, Question};
+
+use self::api::{Chosen, NoTarget, Req, Targets};
+use self::lint::Outline;
+use crate::config::{Files, Role};
+use crate::error::{Diagnostic, Refusal, suggestion};
+
+macro_rules! shipped {
+    ($($name:literal),+) => { [$(($name, include_str!(concat!("../../policies/", $name, ".rhai")))),+] };
+}
+
+/// The name and text of each policy that is compiled in.
+pub const SHIPPED: &[(&str, &str)] = &shipped!["cache_aware", "round_robin", "rank_pinned"];
+
+/// The hooks, with the type of each parameter.
+const HOOKS: [(&str, &[&str]); 3] = [
+    ("pick", &["Request", "Targets"]),
+    ("pick_prefill", &["Request", "Targets"]),
+    ("pick_decode", &["Request", "Targets", "Target"]),
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// A position in the pool's targets.
+    Go(u32),
+    Hold(f64),
+    Reject(Refusal),
+    Skip,
+    /// The script selected from an empty set.
+    NoTarget,
+}
+
+pub struct Policy {
+    /// A shipped policy's name, or the script's path.
+    pub name: String,
+    pub text: String,
+    /// Whether it uses a fact for which the prompt must be read.
+    pub reads_prompt: bool,
+    engine: Engine,
+    ast: AST,
+    outlines: Vec<Outline>,
+    /// The hook for each role, in the order of `Role`.
+    hooks: [Option<&'static str>; 3],
+}
+
+impl Policy {
+    /// `spec` is a shipped policy's name or a path.
+    pub fn load(
+        spec: &str,
+        params: &BTreeMap<String, serde_json::Value>,
+        files: &mut Files,
+    ) -> Result<Self, Diagnostic> {
+        let (name, text) = match SHIPPED.iter().find(|(name, _)| name.eq_ignore_ascii_case(spec)) {
+            Some((name, text)) => ((*name).to_owned(), (*text).to_owned()),
+            None => match files.read(spec) {
+                Ok(text) => (files.locate(spec).display().to_string(), text),
+                Err(error) if spec.contains(['.', '/']) => return Err(error),
+                Err(_) => {
+                    let near = suggestion(spec, SHIPPED.iter().map(|(name, _)| *name));
+                    return Err(Diagnostic::new(spec, format!("no such file or shipped policy{near}")));
+                }
+            },
+        };
+        let mut compiler = compile::Compiler::new(files, Path::new(spec).parent().unwrap_or(Path::new("")), params);
+        let ast = compiler.main(&name, &text)?;
+        let whole_file = |message: String| Diagnostic::new(&name, message).at_byte("", 0);
+
+        let mut typed = BTreeMap::new();
+        for function in ast.iter_functions() {
+            let Some((hook, types)) = HOOKS.iter().find(|(hook, _)| *hook == function.name) else { continue };
+            if function.params.len() != types.len() {
+                return Err(whole_file(format!("`{hook}` takes {} parameters: {}", types.len(), types.join(", "))));
+            }
+            typed.extend(function.params.iter().map(ToString::to_string).zip(types.iter().copied()));
+        }
+        lint::check(&compiler.outlines, &typed, params.values().any(|value| value.is_object() || value.is_array()))?;
+
+        let [pick, prefill, decode] =
+            HOOKS.map(|(hook, _)| ast.iter_functions().any(|f| f.name == hook).then_some(hook));
+        if pick.or(prefill.and(decode)).is_none() {
+            return Err(whole_file("a policy needs `fn pick(req, targets)`".into()));
+        }
+        let (engine, outlines) = (compiler.engine, compiler.outlines);
+        let mut properties = outlines.iter().flat_map(|outline| &outline.properties);
+        let reads_prompt = properties.any(|property| facts::PROMPT_FACTS.contains(&property.name.as_str()));
+        let hooks = [pick, prefill.or(pick), decode.or(pick)];
+        let policy = Self { name, text, reads_prompt, engine, ast, outlines, hooks };
+
+        if let Some(unused) = params.keys().find(|name| !policy.literals("param").any(|known| known == *name)) {
+            let near = suggestion(unused, policy.literals("param"));
+            return Err(Diagnostic::new(&policy.name, format!("the script has no parameter `{unused}`{near}")));
+        }
+        Ok(policy)
+    }
+
+    /// Runs the hook for one leg. `prefill` is the choice for the leg before.
+    pub fn ask(&self, question: &Arc<Question>, prefill: Option<(&Arc<Question>, u32)>) -> Result<Verdict, Diagnostic> {
+        let fail = |message: String| Diagnostic::new(&self.name, message).at_byte("", 0);
+        let hook = self.hooks[question.leg as usize];
+        let hook = hook.ok_or_else(|| fail("a worker that both prefills and decodes needs `fn pick`".into()))?;
+        let (req, targets) = (Req(question.clone()), Targets::all(question));
+        let (options, scope) = (CallFnOptions::new().eval_ast(false), &mut Scope::new());
+        let outcome = if hook == "pick_decode" {
+            let prefill =
+                prefill.map(|(question, position)| Dynamic::from(Chosen { question: question.clone(), position }));
+            self.engine.call_fn_with_options(
+                options,
+                scope,
+                &self.ast,
+                hook,
+                (req, targets, prefill.unwrap_or_default()),
+            )
+        } else {
+            self.engine.call_fn_with_options(options, scope, &self.ast, hook, (req, targets))
+        };
+        let value: Dynamic = match outcome {
+            Ok(value) => value,
+            Err(error) if matches!(error.unwrap_inner(), EvalAltResult::ErrorRuntime(v, _) if v.is::<NoTarget>()) => {
+                return Ok(Verdict::NoTarget);
+            }
+            Err(error) => return Err(sandbox::describe(&self.name, &error)),
+        };
+        if let Some(chosen) = value.read_lock::<Chosen>() {
+            return match question.eligible.binary_search(&chosen.position) {
+                Ok(_) => Ok(Verdict::Go(chosen.position)),
+                Err(_) => Err(self.at_hook(hook, "returned a target of the other leg")),
+            };
+        }
+        match value.try_cast_result::<Verdict>() {
+            Ok(Verdict::Skip) if question.leg != Role::Prefill => {
+                Err(self.at_hook(hook, "skipped a leg other than prefill"))
+            }
+            Ok(Verdict::Hold(order)) if order.is_nan() => {
+                Err(self.at_hook(hook, "held with an order that is not a number"))
+            }
+            Ok(verdict) => Ok(verdict),
+            Err(other) => {
+                let kind = self.engine.map_type_name(other.type_name());
+                Err(self.at_hook(hook, &format!("returned {kind}, not a target, `hold`, `reject` or `skip`")))
+            }
+        }
+    }
+
+    /// The least loaded target, for when the script has failed.
+    pub fn fallback(question: &Arc<Question>) -> Verdict {
+        let requests =
+            (FACTS.iter().find(|fact| fact.name == "inflight").expect("a fact").read)(question, &question.targets);
+        let chosen = Targets::all(question).lowest(|position| requests[position]);
+        chosen.map_or(Verdict::NoTarget, |chosen| Verdict::Go(chosen.position))
+    }
+
+    /// Whether it could forbid a request or a target, in which case no fallback is safe.
+    pub fn may_forbid(&self) -> bool {
+        self.calls().any(|call| matches!(call.name.as_str(), "reject" | "only"))
+    }
+
+    /// The literal strings that it passes first to `function`.
+    pub fn literals(&self, function: &str) -> impl Iterator<Item = &str> {
+        self.calls().filter(move |call| call.name == function).filter_map(|call| call.literal.as_deref())
+    }
+
+    fn calls(&self) -> impl Iterator<Item = &lint::Call> {
+        self.outlines.iter().flat_map(|outline| &outline.calls)
+    }
+
+    fn at_hook(&self, hook: &str, message: &str) -> Diagnostic {
+        let start = self.ast.iter_fn_def().find(|function| function.name == hook).map(|f| f.body.start_position());
+        let position = start.and_then(|start| start.line().zip(start.position()));
+        Diagnostic { file: self.name.clone(), position, message: format!("`{hook}` {message}") }
+    }
+}
+
+/// The script API as a `.d.rhai` file, for editors.
+pub fn definitions() -> String {
+    let mut engine = Engine::new_raw();
+    engine.register_global_module(api::API.clone());
+    let api = engine.definitions().include_standard_packages(false).with_headers(true).single_file();
+    format!(
+        "{api}\n/// A value from the pool's `params` in the config, or `fallback`.\nfn param(name: String, fallback: ?) -> ?;\n"
+    )
+}

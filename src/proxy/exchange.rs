@@ -1,0 +1,167 @@
+//! An inference request from its body to its answer: ask the scheduler, send the legs, and retry until one answers.
+
+use std::sync::Arc;
+
+use pingora_proxy::Session;
+use tokio::sync::oneshot;
+
+use super::legs::{self, Answer, Cause, Failure};
+use super::respond::client_left;
+use super::{Context, Proxy, Stop, body};
+use crate::clock;
+use crate::control::ServedPool;
+use crate::engine::Plan;
+use crate::error::Refusal;
+use crate::fleet::{Fleet, Target};
+use crate::policy::Demand;
+use crate::request::route::stored_response_id;
+use crate::request::{Kind, Request, Route};
+use crate::scheduler::Placement;
+use crate::throttle::throttled;
+
+/// A request in search of a worker.
+pub struct Search {
+    demand: Demand,
+    /// The pool that it is bound to, whatever its model.
+    pool: Option<Arc<str>>,
+}
+
+impl Proxy {
+    pub(super) async fn infer(
+        &self,
+        session: &mut Session,
+        context: &mut Context,
+        route: &'static Route,
+    ) -> Result<(), Stop> {
+        let request = body::read_request(session, context, route).await?;
+        let head = session.req_header();
+        let follows = request.string("previous_response_id").filter(|_| route.kind == Kind::Responses);
+        let holder = match follows.as_deref().or_else(|| stored_response_id(&head.method, head.uri.path())) {
+            Some(id) => self.stored.find(id, &context.record.tenant)?,
+            None => None,
+        };
+        let (pool, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
+        let mut search = self.search(request, pool)?;
+        search.demand.worker = worker;
+        // The search holds the body, and ends with the last moment at which a retry could need it.
+        let answer = self.find_answer(session, context, search).await?;
+        self.relay(session, context, answer, route).await
+    }
+
+    pub(super) fn search(&self, request: Arc<Request>, pool: Option<Arc<str>>) -> Result<Search, Refusal> {
+        let demand = self.pool_for(&request, pool.as_deref())?.pool.demand(request, clock::now());
+        Ok(Search { demand, pool })
+    }
+
+    async fn find_answer(
+        &self,
+        session: &mut Session,
+        context: &mut Context,
+        mut search: Search,
+    ) -> Result<Answer, Stop> {
+        let settings = context.settings.clone();
+        let (retries, timeouts) = (&settings.config.retries, &settings.config.timeouts);
+        let mut last_failure = None::<Failure>;
+        let mut suspects = Vec::new();
+        loop {
+            let (served, placement) = match (self.place(session, context, &search).await, last_failure.take()) {
+                // With nowhere else to go, the client is better served by the real cause.
+                (Err(Stop::Refused(_)), Some(failure)) => return failure.into_answer(),
+                (placed, _) => placed?,
+            };
+            let (request, fleet) = (&search.demand.request, &served.pool.state.fleet);
+            if search.demand.attempt == 1 {
+                served.retries.earn(retries.budget);
+            }
+            let prefill = placement.prefill.as_ref().map(|lease| lease.target());
+            let plan = Plan::new(
+                request,
+                context.client.is_trusted(),
+                served.pool.connector,
+                prefill,
+                placement.main.target(),
+            )?;
+            let patience = if request.stream { timeouts.first_byte } else { timeouts.whole_answer };
+            let sending = legs::send(session.req_header(), context, &served, request, (plan, placement), patience.0);
+            let failure = tokio::select! {
+                biased;
+                outcome = sending => match outcome {
+                    Ok(answer) => {
+                        // A 5xx may be the request's own fault. It counts once another target has done better.
+                        suspects.iter().for_each(|target| blame(fleet, target, context, "it answered with a server error"));
+                        return Ok(answer);
+                    }
+                    Err(failure) => *failure,
+                },
+                stop = client_left(session) => return Err(stop),
+            };
+
+            for target in &failure.targets {
+                search.demand.tried.push(target.id);
+                match &failure.cause {
+                    Cause::Broken(refusal) | Cause::Unreached(refusal) => {
+                        blame(fleet, target, context, &refusal.message)
+                    }
+                    Cause::Status(_) | Cause::Reported(_) => suspects.push(target.clone()),
+                }
+            }
+            let is_affordable = || matches!(failure.cause, Cause::Unreached(_)) || served.retries.spend();
+            if !(failure.is_retryable() && search.demand.attempt < retries.attempts.get() && is_affordable()) {
+                return failure.into_answer();
+            }
+            search.demand.attempt += 1;
+            last_failure = Some(failure);
+        }
+    }
+
+    /// Gets a target for each leg, waiting in the queue if the script says so.
+    pub(super) async fn place(
+        &self,
+        session: &mut Session,
+        context: &mut Context,
+        Search { demand, pool }: &Search,
+    ) -> Result<(Arc<ServedPool>, Placement), Stop> {
+        let mut served = self.pool_for(&demand.request, pool.as_deref())?;
+        context.record.routed(&served);
+        let mut outcome = served.pool.submit(demand, clock::now());
+        let placement = loop {
+            if let Some(outcome) = outcome {
+                break outcome?;
+            }
+            let ((deliver, delivery), since) = (oneshot::channel(), clock::now());
+            let _ticket = served.pool.wait(demand.clone(), since, Box::new(|outcome| _ = deliver.send(outcome)));
+            // An upload that is passed through is still being sent, and cannot be watched.
+            let is_read = session.is_body_done();
+            let delivered = tokio::select! {
+                biased;
+                delivered = delivery => Ok(delivered.ok()),
+                stop = client_left(session), if is_read => Err(stop),
+            };
+            context.record.queued += clock::now() - since;
+            // A reload may have moved the model to another pool meanwhile.
+            let former = std::mem::replace(&mut served, self.pool_for(&demand.request, pool.as_deref())?);
+            context.record.routed(&served);
+            outcome = delivered?.filter(|_| served.pool.state.is(&former.pool.state));
+        };
+        context.record.placed(&placement);
+        Ok((served, placement))
+    }
+
+    fn pool_for(&self, request: &Request, bound: Option<&str>) -> Result<Arc<ServedPool>, Refusal> {
+        let snapshot = self.gateway.snapshot.load();
+        match bound {
+            Some(name) => snapshot.pool(name).ok_or_else(|| Refusal::unavailable("no_worker", "Its pool is gone.")),
+            None => snapshot.pool_for(request.model.as_deref()),
+        }
+        .cloned()
+    }
+}
+
+/// Counts a failure against a target.
+pub fn blame(fleet: &Fleet, target: &Target, context: &Context, cause: &str) {
+    let (url, rank) = (target.worker.url(), target.rank());
+    throttled!(warn, "{url} rank {rank} failed a request: {cause}");
+    if fleet.blame(target, clock::now(), &context.settings.config.health) {
+        log::warn!("{url} rank {rank} is set aside for now");
+    }
+}

@@ -1,0 +1,68 @@
+//! Which headers cross the gateway in each direction, and which it adds.
+
+use http::header::{AUTHORIZATION, CONNECTION};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use pingora::http::ResponseHeader;
+
+use super::Context;
+use crate::engine::hygiene;
+use crate::upstream::is_hop_by_hop;
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// Calls `send` with each header for the worker, apart from those that frame the message.
+pub fn for_worker(client: &HeaderMap, context: &Context, key: Option<&str>, mut send: impl FnMut(&str, &[&[u8]])) {
+    let trusted = context.client.is_trusted();
+    let options = client.get(CONNECTION).and_then(|options| options.to_str().ok()).unwrap_or_default();
+    for (name, value) in client {
+        let is_ours = matches!(
+            name.as_str(),
+            "host"
+                | "content-length"
+                | "content-type"
+                | "expect"
+                | "accept-encoding"
+                | "authorization"
+                | "x-api-key"
+                | "x-request-id"
+        );
+        let is_an_option = || options.split(',').any(|option| option.trim().eq_ignore_ascii_case(name.as_str()));
+        if !(is_ours || is_hop_by_hop(name) || hygiene::strips_header(name, trusted) || is_an_option()) {
+            send(name.as_str(), &[value.as_bytes()]);
+        }
+    }
+    // vLLM names its request after this, so an untrusted client must not choose it.
+    if trusted || !client.contains_key(REQUEST_ID) {
+        send(REQUEST_ID.as_str(), &[context.record.id.as_bytes()]);
+    }
+    // A client's own key goes on only where the gateway has none in either direction. Engines know no `x-api-key`.
+    match (key, client.get(AUTHORIZATION), client.get("x-api-key")) {
+        (Some(key), ..) => send("authorization", &[b"Bearer ", key.as_bytes()]),
+        _ if context.client.tenant.is_some() => {}
+        (None, Some(own), _) => send("authorization", &[own.as_bytes()]),
+        (None, None, Some(own)) => send("authorization", &[b"Bearer ", own.as_bytes()]),
+        (None, None, None) => {}
+    }
+}
+
+/// Adds the gateway's own headers to an answer, and notes its status.
+pub fn for_client(head: &mut ResponseHeader, context: &mut Context) {
+    context.record.status = head.status;
+    set(head, REQUEST_ID, context.record.id.clone());
+    if context.settings.config.access.show_workers {
+        let record = &context.record;
+        for (names, target) in [(["x-shunter-worker", "x-shunter-rank"], &record.target), (PREFILL, &record.prefill)] {
+            let Some((target, Ok(url))) = target.as_ref().map(|target| (target, target.worker.url().try_into())) else {
+                continue;
+            };
+            set(head, HeaderName::from_static(names[0]), url);
+            set(head, HeaderName::from_static(names[1]), target.rank().into());
+        }
+    }
+}
+
+const PREFILL: [&str; 2] = ["x-shunter-prefill-worker", "x-shunter-prefill-rank"];
+
+pub fn set(head: &mut ResponseHeader, name: HeaderName, value: HeaderValue) {
+    head.insert_header(name, value).expect("a name and a value that are already valid");
+}

@@ -1,0 +1,64 @@
+//! The one place where the gateway writes answers of its own.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ALLOW, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, Method, StatusCode};
+use pingora::http::ResponseHeader;
+use pingora_proxy::Session;
+
+use super::headers::{self, set};
+use super::{Context, Stop, body};
+
+/// Closing on a client that is still sending resets the connection, and it would never see why it was refused.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub async fn json(session: &mut Session, context: &mut Context, status: StatusCode, body: Bytes) -> Result<(), Stop> {
+    let mut head = ResponseHeader::build_no_case(status, Some(6)).expect("a valid status");
+    set(&mut head, CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    set(&mut head, CONTENT_LENGTH, body.len().into());
+    match status.as_u16() {
+        401 => set(&mut head, WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+        405 => set(&mut head, ALLOW, HeaderValue::from_static("POST")),
+        429 | 503 => set(&mut head, RETRY_AFTER, 1.into()),
+        _ => {}
+    }
+    headers::for_client(&mut head, context);
+    context.client.release();
+    let session = &mut session.downstream_session;
+    let body = if session.req_header().method == Method::HEAD { Bytes::new() } else { body };
+    session.write_response_header(Box::new(head)).await.map_err(|_| Stop::ClientLeft)?;
+    session.write_response_body(body, true).await.map_err(|_| Stop::ClientLeft)
+}
+
+/// Ends a request that cannot go on, and says whether its connection can serve another.
+pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> bool {
+    let has_begun = session.response_written().is_some_and(|head| head.status != StatusCode::CONTINUE);
+    let Stop::Refused(refusal) = stop else {
+        context.record.status = StatusCode::from_u16(499).expect("a valid status");
+        session.shutdown().await;
+        return false;
+    };
+    context.record.cause = Some(refusal.code);
+    if has_begun {
+        // With no closing chunk, the client cannot take the answer for whole.
+        context.record.status = refusal.status;
+        session.shutdown().await;
+        return false;
+    }
+    let is_sending = !body::awaits_continue(session) && refusal.status != StatusCode::REQUEST_TIMEOUT;
+    if json(session, context, refusal.status, refusal.to_json().into()).await.is_err() {
+        return false;
+    }
+    if is_sending && !session.is_http2() {
+        _ = tokio::time::timeout(LINGER, session.drain_request_body()).await;
+    }
+    true
+}
+
+/// Ends when the client goes away.
+pub async fn client_left(session: &mut Session) -> Stop {
+    _ = session.read_body_or_idle(true).await;
+    Stop::ClientLeft
+}

@@ -1,0 +1,111 @@
+//! Picks a few facts out of an answer as it passes, however it is cut into pieces, and without parsing it.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::{self, Finder};
+use serde::Serialize;
+
+use crate::request::Kind;
+
+/// Longer than any key with its number.
+const SEAM: usize = 64;
+/// The engines put a response's id first.
+const ID_WITHIN: usize = 4096;
+
+/// Token counts, where the engine reports them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Usage {
+    pub prompt: Option<u64>,
+    pub cached: Option<u64>,
+    pub output: Option<u64>,
+}
+
+pub struct Watcher {
+    kind: Kind,
+    usage: Usage,
+    /// Whether a token has come, as opposed to the events that some routes send before prefill.
+    pub has_token: bool,
+    /// Whether to look for `[DONE]`, which has not come yet.
+    pub awaits_done: bool,
+    /// The last two bytes, line ends apart from `\r`.
+    ending: [u8; 2],
+    /// The end of the last piece, if that was within a line.
+    tail: Vec<u8>,
+    /// The answer's start, while an id is being looked for.
+    start: Option<Vec<u8>>,
+}
+
+impl Watcher {
+    /// `[DONE]` matters only where the framing cannot tell a cut from the end.
+    pub fn new(kind: Kind, is_stream: bool, ends_by_closing: bool) -> Self {
+        Self {
+            kind,
+            usage: Usage::default(),
+            has_token: !(is_stream && matches!(kind, Kind::Responses | Kind::Messages)),
+            awaits_done: is_stream && ends_by_closing && matches!(kind, Kind::Chat | Kind::Completion | Kind::Generate),
+            ending: *b"\n\n",
+            tail: Vec::new(),
+            start: (kind == Kind::Responses).then(Vec::new),
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        // Anthropic's count of input leaves out what was cached.
+        let also_cached = if self.kind == Kind::Messages { self.usage.cached.unwrap_or(0) } else { 0 };
+        Usage { prompt: self.usage.prompt.map(|tokens| tokens.saturating_add(also_cached)), ..self.usage }
+    }
+
+    pub fn is_between_events(&self) -> bool {
+        self.ending == *b"\n\n"
+    }
+
+    /// Gives a response's id, once.
+    pub fn observe(&mut self, piece: &[u8]) -> Option<String> {
+        let mut seam = std::mem::take(&mut self.tail);
+        if !seam.is_empty() {
+            seam.extend_from_slice(&piece[..piece.len().min(SEAM)]);
+            self.search(&seam);
+        }
+        self.search(piece);
+        if !piece.ends_with(b"\n") {
+            let latest = if piece.len() < SEAM && !seam.is_empty() { &seam } else { piece };
+            self.tail = latest[latest.len().saturating_sub(SEAM)..].to_vec();
+        }
+        for byte in piece[piece.len().saturating_sub(4)..].iter().filter(|byte| **byte != b'\r') {
+            self.ending = [self.ending[1], *byte];
+        }
+        self.response_id(piece)
+    }
+
+    fn search(&mut self, text: &[u8]) {
+        // Within a string the quote would be escaped, so the model's own words never match.
+        static COUNT: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"_tokens\""));
+        for at in COUNT.find_iter(text) {
+            let Some(quote) = text[..at].iter().rposition(|byte| *byte == b'"') else { continue };
+            let count = match &text[quote + 1..at] {
+                b"prompt" | b"input" => &mut self.usage.prompt,
+                b"completion" | b"output" => &mut self.usage.output,
+                b"cached" | b"cache_read_input" => &mut self.usage.cached,
+                _ => continue,
+            };
+            let value = after_colon(&text[at + COUNT.needle().len()..]).unwrap_or_default();
+            let digits = value.iter().map_while(|byte| char::from(*byte).to_digit(10)).take(15).map(u64::from);
+            *count = digits.reduce(|number, digit| number * 10 + digit).or(*count);
+        }
+        self.has_token = self.has_token || memmem::find(text, b"delta").is_some();
+        self.awaits_done = self.awaits_done && memmem::find(text, b"[DONE]").is_none();
+    }
+
+    fn response_id(&mut self, piece: &[u8]) -> Option<String> {
+        let start = self.start.as_mut()?;
+        start.extend_from_slice(&piece[..piece.len().min(ID_WITHIN - start.len())]);
+        let value = after_colon(&start[memmem::find(start, b"\"id\"")? + 4..])?.strip_prefix(b"\"")?;
+        let id = String::from_utf8_lossy(&value[..memchr::memchr(b'"', value)?]).into_owned();
+        self.start = None;
+        Some(id)
+    }
+}
+
+fn after_colon(text: &[u8]) -> Option<&[u8]> {
+    Some(text.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start())
+}

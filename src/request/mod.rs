@@ -1,0 +1,141 @@
+//! What a client asked for, read from one scan of the body.
+
+mod prompt;
+pub mod route;
+
+use std::borrow::Cow;
+use std::num::IntErrorKind;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use http::HeaderMap;
+
+pub use prompt::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher, mix};
+pub use route::{Kind, Route};
+
+use crate::error::Refusal;
+use crate::json::{Object, Value};
+
+pub const RANK_HEADER: &str = "x-data-parallel-rank";
+/// Each prompt of a batch gets its own bootstrap fields, so a batch of empty prompts would swell tenfold.
+const MAX_BATCH: usize = 65_536;
+
+pub struct Request {
+    pub route: &'static Route,
+    pub headers: HeaderMap,
+    /// Empty on a route that has no JSON body.
+    pub body: Object,
+    pub tenant: Option<Arc<str>>,
+    pub model: Option<String>,
+    /// The data-parallel rank that the client named.
+    pub rank: Option<i64>,
+    pub stream: bool,
+    /// Hashed on first use, unless the caller knows better and has set it.
+    pub prompt: OnceLock<Prompt>,
+}
+
+impl Request {
+    pub fn parse(
+        route: &'static Route,
+        headers: HeaderMap,
+        body: Bytes,
+        tenant: Option<Arc<str>>,
+    ) -> Result<Self, Refusal> {
+        let body = Object::parse(body)
+            .map_err(|error| Refusal::invalid(format!("The request body is not a valid JSON object: {error}.")))?;
+        Self::new(route, headers, body, tenant)
+    }
+
+    pub fn new(
+        route: &'static Route,
+        headers: HeaderMap,
+        body: Object,
+        tenant: Option<Arc<str>>,
+    ) -> Result<Self, Refusal> {
+        let model =
+            body.get("model").map(|model| model.as_str().ok_or_else(|| Refusal::invalid("`model` must be a string.")));
+        let model = model.transpose()?.filter(|model| !model.is_empty()).map(Cow::into_owned);
+        let (rank, stream) = (named_rank(&headers, &body)?, body.get("stream").is_some_and(Value::is_true));
+        Ok(Self { route, headers, body, tenant, model, rank, stream, prompt: OnceLock::new() })
+    }
+
+    pub fn prompt(&self) -> &Prompt {
+        self.prompt.get_or_init(|| Prompt::of(self.route, &self.body))
+    }
+
+    /// The prompt's tokens, judged by the body's size unless something has read the prompt.
+    pub fn rough_tokens(&self) -> u32 {
+        self.prompt.get().map_or((self.body.text().len() / BYTES_PER_TOKEN) as u32, |prompt| prompt.tokens)
+    }
+
+    pub fn header(&self, name: &str) -> Option<Cow<'_, str>> {
+        Some(String::from_utf8_lossy(self.headers.get(name)?.as_bytes()))
+    }
+
+    pub fn string(&self, field: &str) -> Option<Cow<'_, str>> {
+        self.body.get(field)?.as_str()
+    }
+
+    pub fn session(&self) -> Option<Cow<'_, str>> {
+        let named = [self.header("x-session-id"), self.string("session_id"), self.string("prompt_cache_key")];
+        named.into_iter().flatten().find(|session| !session.is_empty())
+    }
+
+    pub fn max_tokens(&self) -> Option<f64> {
+        let limits = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
+        limits.iter().find_map(|key| self.body.get(key)?.as_number()).or_else(|| self.sampling("max_new_tokens"))
+    }
+
+    /// Whether each prompt gets more than one answer.
+    pub fn samples_several(&self) -> bool {
+        let counts = ["n", "best_of"].map(|key| self.body.get(key)?.as_number());
+        counts.into_iter().chain([self.sampling("n")]).flatten().any(|count| count > 1.0)
+            || self.body.get("use_beam_search").is_some_and(Value::is_true)
+    }
+
+    /// The number of prompts, if they come as a list. A flat list of token ids is one prompt.
+    pub fn batch_size(&self) -> Result<Option<usize>, Refusal> {
+        let fields: &[&str] = match self.route.kind {
+            Kind::Completion => &["prompt"],
+            Kind::Generate => &["text", "input_ids"],
+            _ => &[],
+        };
+        let is_batch = |value: &Value| value.inside_array().is_some_and(|first| b"\"[".contains(&first.text()[0]));
+        let embeddings = self.body.get("input_embeds").filter(|list| list.inside_array().is_some_and(|v| is_batch(&v)));
+        let Some(batch) = fields.iter().filter_map(|key| self.body.get(key)).find(is_batch).or(embeddings) else {
+            return Ok(None);
+        };
+        let mut size = 0;
+        batch.for_each_item(|_| size += 1);
+        if size > MAX_BATCH {
+            return Err(Refusal::invalid(format!("A batch of {size} prompts is over the limit of {MAX_BATCH}.")));
+        }
+        Ok(Some(size))
+    }
+
+    /// The largest value of one of `/generate`'s sampling parameters, which a batch may give for each prompt.
+    fn sampling(&self, key: &str) -> Option<f64> {
+        let mut largest = None::<f64>;
+        self.body.get("sampling_params")?.for_each_item(|params| {
+            if let Some(value) = self.body.nested(params).and_then(|params| params.get(key)?.as_number()) {
+                largest = Some(largest.map_or(value, |largest| largest.max(value)));
+            }
+        });
+        largest
+    }
+}
+
+fn named_rank(headers: &HeaderMap, body: &Object) -> Result<Option<i64>, Refusal> {
+    let header = headers.get(RANK_HEADER).map(|value| ("X-Data-Parallel-Rank", value.as_bytes()));
+    let field = |key| Some((key, body.get(key)?.text()));
+    let Some((name, text)) = header.or_else(|| field("routed_dp_rank")).or_else(|| field("data_parallel_rank")) else {
+        return Ok(None);
+    };
+    match String::from_utf8_lossy(text).trim().parse::<i64>() {
+        Ok(rank) => Ok(Some(rank)),
+        Err(error) if matches!(error.kind(), IntErrorKind::PosOverflow | IntErrorKind::NegOverflow) => {
+            Err(Refusal::invalid(format!("`{name}` is out of range.")))
+        }
+        Err(_) => Err(Refusal::invalid(format!("`{name}` must be an integer."))),
+    }
+}

@@ -1,0 +1,141 @@
+//! A prompt reduced to what routing needs: an estimate of its tokens and a hash for each of its prefixes.
+//!
+//! Only the content is hashed, so white space, escapes and the two ways to write a message's text make no difference.
+
+use twox_hash::XxHash3_64;
+
+use super::Route;
+use crate::json::{self, Object, Token, Value};
+
+pub const BYTES_PER_TOKEN: usize = 4;
+/// An image costs the engine about a thousand tokens, however long its base64 is.
+const MEDIA_BYTES: usize = 1024 * BYTES_PER_TOKEN;
+/// Prompts that differ in one of these share no cache.
+const NAMESPACE: [&str; 4] = ["model", "lora_path", "cache_salt", "extra_key"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Prompt {
+    pub tokens: u32,
+    pub blocks: Vec<Block>,
+}
+
+/// A prefix of the prompt.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Block {
+    pub hash: u64,
+    /// The prefix's length in tokens.
+    pub end: u32,
+}
+
+impl Prompt {
+    pub fn of(route: &Route, body: &Object) -> Self {
+        let namespace = NAMESPACE.iter().fold(0, |hash, key| {
+            let value =
+                body.get(key).map(|value| value.as_str().unwrap_or_else(|| String::from_utf8_lossy(value.text())));
+            chain(hash, value.unwrap_or_default().as_bytes())
+        });
+        let mut hasher = PromptHasher::new(namespace);
+        for (name, value) in route.prompt.iter().filter_map(|name| Some((name, body.get(name)?))) {
+            hasher.push_field(name, value);
+        }
+        hasher.finish()
+    }
+}
+
+/// Cuts a stream of bytes into blocks: small at first, so that short chats match, then larger, so that a long
+/// context takes few entries in the index.
+pub struct PromptHasher {
+    blocks: Vec<Block>,
+    hash: u64,
+    hashed: usize,
+    partial: Vec<u8>,
+}
+
+impl PromptHasher {
+    pub fn new(namespace: u64) -> Self {
+        Self { blocks: Vec::with_capacity(32), hash: namespace, hashed: 0, partial: Vec::with_capacity(1024) }
+    }
+
+    pub fn push(&mut self, mut bytes: &[u8]) {
+        loop {
+            let size = 1 << (self.hashed / 4).clamp(64, 1024).ilog2();
+            let Some((head, rest)) = bytes.split_at_checked(size - self.partial.len()) else {
+                return self.partial.extend_from_slice(bytes);
+            };
+            if self.partial.is_empty() {
+                self.hash = chain(self.hash, head);
+            } else {
+                self.partial.extend_from_slice(head);
+                self.hash = chain(self.hash, &self.partial);
+                self.partial.clear();
+            }
+            self.hashed += size;
+            self.blocks.push(Block { hash: self.hash, end: (self.hashed / BYTES_PER_TOKEN) as u32 });
+            bytes = rest;
+        }
+    }
+
+    pub fn finish(self) -> Prompt {
+        Prompt { tokens: (self.hashed + self.partial.len()).div_ceil(BYTES_PER_TOKEN) as u32, blocks: self.blocks }
+    }
+
+    fn push_field(&mut self, name: &str, value: Value) {
+        let text = value.text();
+        // A tool's schema is rendered into the prompt whole; of a message, only what it says.
+        let whole = name == "tools";
+        let (mut key, mut scratch) = (name.as_bytes(), Vec::new());
+        let visit = |token, span: std::ops::Range<usize>, _| match token {
+            Token::Key if !whole => key = &text[span.start + 1..span.end - 1],
+            Token::String { .. } if matches!(key, b"role" | b"type" | b"ttl") => {}
+            Token::String { .. } | Token::Key => {
+                let mut inside = &text[span.start + 1..span.end - 1];
+                if token == (Token::String { usual: false }) {
+                    scratch.clear();
+                    json::respell(inside, &mut scratch);
+                    inside = &scratch;
+                }
+                self.push_string(key, inside);
+            }
+            Token::Literal if !text[span.start].is_ascii_digit() => {}
+            Token::Literal | Token::Integers => {
+                scratch.clear();
+                token_ids(&text[span], &mut scratch);
+                self.push(&scratch);
+            }
+            Token::Open | Token::Close => {}
+        };
+        json::walk(text, visit).expect("a value is valid JSON");
+    }
+
+    fn push_string(&mut self, key: &[u8], inside: &[u8]) {
+        if self.hashed + self.partial.len() > 0 {
+            self.push(&[0; BYTES_PER_TOKEN]);
+        }
+        let is_media = key.ends_with(b"data") || (key.ends_with(b"url") && inside.starts_with(b"data:"));
+        if is_media && inside.len() > MEDIA_BYTES {
+            self.push(&XxHash3_64::oneshot(inside).to_le_bytes().repeat(MEDIA_BYTES / 8));
+        } else {
+            self.push(inside);
+        }
+    }
+}
+
+/// Appends four bytes for each number in a list, so that an id counts as one token.
+fn token_ids(list: &[u8], out: &mut Vec<u8>) {
+    for number in list.split(|byte| *byte == b',').filter(|number| !number.is_empty()) {
+        // A space counts as a leading zero.
+        let id = number.iter().fold(0u32, |id, digit| id.wrapping_mul(10).wrapping_add(u32::from(digit & 0xf)));
+        out.extend_from_slice(&id.to_le_bytes());
+    }
+}
+
+fn chain(parent: u64, block: &[u8]) -> u64 {
+    mix(parent.rotate_left(17) ^ XxHash3_64::oneshot(block))
+}
+
+/// Spreads each bit of `value` over the result, alike in every process and release.
+pub fn mix(value: u64) -> u64 {
+    let value = (value ^ (value >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    let value = (value ^ (value >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    value ^ (value >> 32)
+}

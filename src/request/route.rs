@@ -1,0 +1,89 @@
+//! The routes that are forwarded. A path must match byte for byte, so no spelling reaches any other.
+
+use http::Method;
+
+#[derive(Debug, PartialEq)]
+pub struct Route {
+    pub path: &'static str,
+    pub kind: Kind,
+    /// The fields that make up the prompt, in the order in which the engine reads them.
+    pub prompt: &'static [&'static str],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Chat,
+    Completion,
+    /// SGLang's own `/generate`.
+    Generate,
+    Responses,
+    /// Anthropic's messages.
+    Messages,
+    /// Runs the model over the prompt once: embeddings, scores.
+    Pooling,
+    /// Does not run the model.
+    Utility,
+}
+
+const ANTHROPIC: &[&str] = &["tools", "system", "messages"];
+const RERANK: &[&str] = &["query", "documents"];
+const SCORE: &[&str] = &["query", "queries", "text_1", "data_1", "items", "documents", "text_2", "data_2"];
+const TOKENIZE: &[&str] = &["tools", "messages", "prompt"];
+const POOLING: &[&str] = &["text", "input_ids", "input", "messages"];
+
+const fn route(path: &'static str, kind: Kind, prompt: &'static [&'static str]) -> Route {
+    Route { path, kind, prompt }
+}
+
+static POSTED: [Route; 19] = [
+    route("/v1/chat/completions", Kind::Chat, &["tools", "messages"]),
+    route("/v1/completions", Kind::Completion, &["prompt"]),
+    route("/generate", Kind::Generate, &["image_data", "video_data", "audio_data", "text", "input_ids"]),
+    route("/v1/responses", Kind::Responses, &["tools", "instructions", "input"]),
+    route("/v1/messages", Kind::Messages, ANTHROPIC),
+    route("/v1/messages/count_tokens", Kind::Utility, ANTHROPIC),
+    route("/v1/embeddings", Kind::Pooling, &["input", "messages"]),
+    route("/v1/rerank", Kind::Pooling, RERANK),
+    route("/v2/rerank", Kind::Pooling, RERANK),
+    route("/rerank", Kind::Pooling, RERANK),
+    route("/v1/score", Kind::Pooling, SCORE),
+    route("/score", Kind::Pooling, SCORE),
+    route("/classify", Kind::Pooling, POOLING),
+    route("/encode", Kind::Pooling, POOLING),
+    route("/pooling", Kind::Pooling, POOLING),
+    route("/tokenize", Kind::Utility, TOKENIZE),
+    route("/v1/tokenize", Kind::Utility, TOKENIZE),
+    route("/detokenize", Kind::Utility, &["tokens"]),
+    route("/v1/detokenize", Kind::Utility, &["tokens"]),
+];
+
+/// Fetches or cancels a response that a worker has stored.
+pub static STORED_RESPONSE: Route = route("/v1/responses/{id}", Kind::Utility, &[]);
+/// Stands for each route that a pool's `passthrough` names.
+pub static PASSTHROUGH: Route = route("passthrough", Kind::Utility, &[]);
+
+impl Route {
+    pub fn find(method: &Method, path: &str) -> Option<&'static Self> {
+        let posted = POSTED.iter().find(|route| route.path == path).filter(|_| method == Method::POST);
+        posted.or_else(|| stored_response_id(method, path).map(|_| &STORED_RESPONSE))
+    }
+
+    pub fn is_posted_to(path: &str) -> bool {
+        Self::find(&Method::POST, path).is_some()
+    }
+
+    /// Only these routes can be pinned to a rank, or split into prefill and decode.
+    pub fn generates(&self) -> bool {
+        !matches!(self.kind, Kind::Pooling | Kind::Utility)
+    }
+}
+
+pub fn stored_response_id<'a>(method: &Method, path: &'a str) -> Option<&'a str> {
+    let rest = path.strip_prefix("/v1/responses/")?;
+    let id = match *method {
+        Method::GET => rest,
+        Method::POST => rest.strip_suffix("/cancel")?,
+        _ => return None,
+    };
+    (!id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))).then_some(id)
+}

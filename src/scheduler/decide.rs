@@ -1,0 +1,154 @@
+//! One decision: ask the script about each leg, then take both leases or neither.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::Pool;
+use super::eligible::Shortage;
+use crate::clock::Seconds;
+use crate::config::{OnError, Role};
+use crate::engine;
+use crate::error::{Diagnostic, Refusal};
+use crate::fleet::{Claim, Lease};
+use crate::policy::{Demand, Notes, Policy, Question, Verdict};
+use crate::request::Kind;
+use crate::throttle::throttled;
+
+/// A decision is made again this often if other threads keep taking its target first.
+const MAX_REDOS: usize = 16;
+
+pub struct Placement {
+    pub prefill: Option<Lease>,
+    /// The leg whose answer the client gets.
+    pub main: Lease,
+}
+
+pub enum Decision {
+    Go(Placement),
+    /// Requests with the same `likeness` look alike to the script in all but their prompts.
+    Hold {
+        order: f64,
+        likeness: u64,
+    },
+    Refuse(Refusal),
+}
+
+/// One leg as it was put to the script.
+pub(super) struct Asked {
+    pub question: Arc<Question>,
+    pub verdict: Verdict,
+    /// If the script failed, the verdict is the fallback's.
+    pub error: Option<Diagnostic>,
+}
+
+impl Pool {
+    pub fn decide(&self, demand: &Demand, now: Seconds) -> Decision {
+        let fleet = &self.state.fleet;
+        for redo in 0..=MAX_REDOS {
+            let picks = if redo < MAX_REDOS { fleet.loads.lock().picks } else { u64::MAX };
+            let (prefill, last) = match self.consult(demand, now) {
+                Ok(asked) => asked,
+                Err(Shortage::Probing) => return Decision::Hold { order: f64::MIN, likeness: 0 },
+                Err(Shortage::Refused(refusal)) => return Decision::Refuse(refusal),
+            };
+            let asked = || prefill.iter().chain([&last]);
+            asked().filter_map(|asked| asked.error.as_ref()).for_each(|error| self.note_failure(error));
+            match last.verdict {
+                Verdict::Go(_) | Verdict::Skip => {}
+                Verdict::Hold(order) => {
+                    let request = &demand.request;
+                    let traits =
+                        asked().fold(0, |all, asked| all ^ asked.question.notes.traits.load(Ordering::Relaxed));
+                    let traits = (traits, last.question.leg as u8, request.rank, &request.model, &request.tenant);
+                    return Decision::Hold { order, likeness: foldhash::fast::FixedState::default().hash_one(traits) };
+                }
+                Verdict::Reject(refusal) => return Decision::Refuse(refusal),
+                Verdict::NoTarget => {
+                    let message = "No worker that the routing policy allows for this request is up.";
+                    return Decision::Refuse(Refusal::unavailable("no_worker", message));
+                }
+            }
+            let prefill_claim = prefill.as_ref().and_then(|asked| asked.claim(false));
+            let main_claim = last.claim(prefill_claim.is_some());
+            if let Some([prefill, Some(main)]) = fleet.lease([prefill_claim, main_claim], picks, now) {
+                asked().for_each(Asked::remember);
+                return Decision::Go(Placement { prefill, main });
+            }
+        }
+        // Its target's slot has gone to another, so this version of the pool is out of date. The queue has the new one.
+        Decision::Hold { order: f64::MIN, likeness: 0 }
+    }
+
+    /// Asks about each leg until one gives no target, and changes nothing. Gives the last leg and any before it.
+    pub(super) fn consult(&self, demand: &Demand, now: Seconds) -> Result<(Option<Asked>, Asked), Shortage> {
+        let legs = self.legs(demand, now)?;
+        let prefill = match legs.prefill.map(|eligible| self.ask(demand, Role::Prefill, eligible, None, now)) {
+            Some(asked) if !matches!(asked.verdict, Verdict::Go(_) | Verdict::Skip) => return Ok((None, asked)),
+            prefill => prefill,
+        };
+        let main = self.ask(demand, legs.main_role, legs.main, prefill.as_ref(), now);
+        Ok((prefill, main))
+    }
+
+    fn ask(&self, demand: &Demand, leg: Role, eligible: Arc<[u32]>, prefill: Option<&Asked>, now: Seconds) -> Asked {
+        let (fleet, targets) = (self.state.fleet.clone(), self.targets.clone());
+        let question = Question { demand: demand.clone(), leg, now, fleet, targets, eligible, notes: Notes::default() };
+        let question = Arc::new(question);
+        let prefill = prefill.and_then(|asked| Some((&asked.question, asked.position()?)));
+        let verdict = self.policy.ask(&question, prefill).and_then(|verdict| match verdict {
+            Verdict::Skip if !self.disaggregated.is_some_and(engine::decodes_alone) => {
+                Err(Diagnostic::new(&self.policy.name, "`skip` needs vLLM; SGLang cannot decode without prefill"))
+            }
+            verdict => Ok(verdict),
+        });
+        let fallback = || match self.on_error {
+            OnError::LeastLoaded => Policy::fallback(&question),
+            OnError::Reject => Verdict::Reject(Refusal::unavailable("policy_failed", "The routing policy failed.")),
+        };
+        match verdict {
+            Ok(verdict) => Asked { question, verdict, error: None },
+            Err(error) => Asked { verdict: fallback(), question, error: Some(error) },
+        }
+    }
+
+    fn note_failure(&self, error: &Diagnostic) {
+        throttled!(error, "pool {}: {error}", self.name);
+        self.state.script_errors.count.fetch_add(1, Ordering::Relaxed);
+        *self.state.script_errors.last.lock() = Some(error.clone());
+    }
+}
+
+impl Asked {
+    pub fn position(&self) -> Option<u32> {
+        if let Verdict::Go(position) = self.verdict { Some(position) } else { None }
+    }
+
+    /// `prefilled` says that another leg computes the prompt.
+    fn claim(&self, prefilled: bool) -> Option<Claim> {
+        let (question, request) = (&self.question, self.question.request());
+        let target = question.targets[self.position()? as usize].clone();
+        let (tokens, runs_model) = (request.rough_tokens(), request.route.kind != Kind::Utility);
+        let cached = question.notes.matched.get().filter(|_| runs_model).map(|found| found.cached_tokens(target.slot));
+        Some(Claim {
+            work: if runs_model && !prefilled { tokens.saturating_sub(cached.unwrap_or(0)) } else { 0 },
+            visible: request.stream || question.leg == Role::Prefill || request.route.kind == Kind::Pooling,
+            tenant: request.tenant.clone().filter(|_| question.leg != Role::Prefill),
+            target,
+            tokens,
+            cached,
+        })
+    }
+
+    /// Records where the prompt and the session went, if the script cares.
+    fn remember(&self) {
+        let (question, Some(position)) = (&self.question, self.position()) else { return };
+        let target = &question.targets[position as usize];
+        if question.notes.matched.get().is_some() && question.request().route.kind != Kind::Utility {
+            question.fleet.index.lock().insert(target.slot, &question.request().prompt().blocks);
+        }
+        if let Some(session) = *question.notes.sticky.lock() {
+            question.fleet.sticky.lock().put(session, target.id);
+        }
+    }
+}

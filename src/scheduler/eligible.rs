@@ -1,0 +1,104 @@
+//! The rules that hold under every policy: which legs a request has, and which targets may take each.
+
+use std::sync::Arc;
+
+use super::{Pool, by_model};
+use crate::clock::Seconds;
+use crate::config::Role;
+use crate::engine;
+use crate::error::Refusal;
+use crate::fleet::{Standing, Status, Target};
+use crate::policy::Demand;
+use crate::request::Request;
+
+/// The positions of the targets that may take each leg. Neither list is empty.
+pub struct Legs {
+    pub prefill: Option<Arc<[u32]>>,
+    pub main: Arc<[u32]>,
+    pub main_role: Role,
+}
+
+pub enum Shortage {
+    /// A worker that might do is being probed for the first time.
+    Probing,
+    Refused(Refusal),
+}
+
+impl Pool {
+    pub(super) fn legs(&self, demand: &Demand, now: Seconds) -> Result<Legs, Shortage> {
+        let request = &*demand.request;
+        let alone = |role| Ok(Legs { prefill: None, main: self.eligible(demand, role, now)?, main_role: role });
+        let Some(engine) = self.disaggregated else { return alone(Role::Regular) };
+        let has_regular = || self.workers.iter().any(|worker| worker.role == Role::Regular);
+        if engine::can_split(engine, self.connector, request) {
+            let pair = self.eligible(demand, Role::Decode, now).and_then(|main| {
+                Ok(Legs { prefill: Some(self.eligible(demand, Role::Prefill, now)?), main, main_role: Role::Decode })
+            });
+            pair.or_else(|shortage| if has_regular() { alone(Role::Regular).or(Err(shortage)) } else { Err(shortage) })
+        } else if engine::decodes_alone(engine) || !request.route.generates() {
+            if has_regular() { alone(Role::Regular).or_else(|_| alone(Role::Decode)) } else { alone(Role::Decode) }
+        } else if has_regular() {
+            alone(Role::Regular)
+        } else {
+            let message = "`n` above 1 is not supported where SGLang's prefill and decode are apart.";
+            Err(Shortage::Refused(Refusal::invalid(message)))
+        }
+    }
+
+    fn eligible(&self, demand: &Demand, role: Role, now: Seconds) -> Result<Arc<[u32]>, Shortage> {
+        let request = &*demand.request;
+        let serving = request.model.as_ref().and_then(|model| by_model(&self.serving, model));
+        // The client's rank and a stored response are both on the decode side.
+        let (rank, worker) =
+            if role == Role::Prefill { (None, None) } else { (request.rank, demand.worker.as_deref()) };
+        let fits = |position: usize, target: &Target| {
+            target.worker.role == role
+                && target.worker.status == Status::Up
+                && worker.map_or(!target.worker.config.drain, |url| target.worker.url() == url)
+                && rank.is_none_or(|rank| target.rank() == rank)
+                && serving.is_none_or(|serving| serving[position])
+                && !demand.tried.contains(&target.id)
+        };
+
+        // Targets that are set aside still beat having none, unless the client insists on one.
+        let mut best = if rank.is_some() { Standing::OnTrial } else { Standing::Ejected };
+        let mut positions = Vec::with_capacity(self.targets.len());
+        let loads = self.state.fleet.loads.lock();
+        for (position, target) in self.targets.iter().enumerate().filter(|(position, target)| fits(*position, target)) {
+            let standing = loads.slots[target.slot].standing(now);
+            if standing < best {
+                best = standing;
+                positions.clear();
+            }
+            if standing == best {
+                positions.push(position as u32);
+            }
+        }
+        drop(loads);
+        if positions.is_empty() { Err(self.shortage(request, role, rank)) } else { Ok(positions.into()) }
+    }
+
+    fn shortage(&self, request: &Request, role: Role, rank: Option<i64>) -> Shortage {
+        // One whose role is not known yet counts as regular, and may turn out to be anything.
+        let workers = self.workers.iter().filter(|worker| worker.role == role || !worker.ranks_known);
+        let ranks = self.targets.iter().filter(|target| target.worker.role == role).map(Target::rank);
+        if let Some(rank) = rank.filter(|rank| !ranks.clone().any(|known| known == *rank))
+            && let Some((low, high)) = ranks.clone().min().zip(ranks.max())
+            && (rank < 0 || workers.clone().all(|worker| worker.ranks_known))
+        {
+            let gap = if (low..=high).contains(&rank) { " No worker has that rank." } else { "" };
+            let message = format!("data_parallel_rank {rank} is out of range [{low}, {}).{gap}", high + 1);
+            return Shortage::Refused(Refusal::invalid(message));
+        }
+        if self.is_probing() {
+            return Shortage::Probing;
+        }
+        let kind = if role == Role::Regular { String::new() } else { format!("{} ", role.name()) };
+        let message = match (rank, &request.model) {
+            (Some(rank), _) => format!("No {kind}worker with data_parallel_rank {rank} is up."),
+            (None, Some(model)) => format!("No {kind}worker is up for the model `{}`.", crate::error::excerpt(model)),
+            (None, None) => format!("No {kind}worker is up."),
+        };
+        Shortage::Refused(Refusal::unavailable("no_worker", message))
+    }
+}

@@ -1,0 +1,85 @@
+//! Where a request would go and why, with nothing sent or changed.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Pool;
+use super::decide::Asked;
+use super::eligible::Shortage;
+use crate::clock::Seconds;
+use crate::policy::{Demand, FACTS, Verdict};
+
+#[derive(Serialize, Deserialize)]
+pub struct Explanation {
+    pub pool: String,
+    pub policy: String,
+    pub tokens: u32,
+    /// Why the script was not asked at all.
+    pub refusal: Option<String>,
+    pub legs: Vec<LegExplanation>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LegExplanation {
+    pub leg: String,
+    pub verdict: String,
+    pub script_error: Option<String>,
+    pub targets: Vec<Candidate>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Candidate {
+    pub url: String,
+    pub chosen: bool,
+    /// Its value in the column that the script chose by.
+    pub score: Option<f64>,
+    pub facts: Map<String, Value>,
+}
+
+impl Pool {
+    pub fn explain(&self, demand: &Demand, now: Seconds) -> Explanation {
+        let (legs, refusal) = match self.consult(demand, now) {
+            Ok((prefill, last)) => (prefill.iter().chain([&last]).map(Asked::explain).collect(), None),
+            Err(Shortage::Probing) => (Vec::new(), Some("It would wait for a new worker's first check.".into())),
+            Err(Shortage::Refused(refusal)) => (Vec::new(), Some(format!("{}: {}", refusal.status, refusal.message))),
+        };
+        let (pool, policy) = (self.name.to_string(), self.policy.name.clone());
+        Explanation { pool, policy, tokens: demand.request.prompt().tokens, refusal, legs }
+    }
+}
+
+impl Asked {
+    fn explain(&self) -> LegExplanation {
+        let question = &self.question;
+        let scores = question.notes.scores.lock().clone();
+        let columns: Vec<_> = FACTS.iter().map(|fact| (fact, (fact.read)(question, &question.targets))).collect();
+        let candidate = |position: &u32| {
+            let at = *position as usize;
+            let facts = columns.iter().map(|(fact, values)| {
+                (fact.name.into(), if fact.whole { Value::from(values[at] as i64) } else { values[at].into() })
+            });
+            Candidate {
+                url: question.targets[at].worker.url().into(),
+                chosen: self.position() == Some(*position),
+                score: scores.as_ref().map(|scores| scores[at]),
+                facts: facts.collect(),
+            }
+        };
+        let verdict = match &self.verdict {
+            Verdict::Go(position) => {
+                let target = &question.targets[*position as usize];
+                format!("go to {} rank {}", target.worker.url(), target.rank())
+            }
+            Verdict::Hold(order) => format!("hold with order {order}"),
+            Verdict::Reject(refusal) => format!("reject with {}: {}", refusal.status.as_u16(), refusal.message),
+            Verdict::Skip => "skip".into(),
+            Verdict::NoTarget => "reject with 503: the script selected from an empty set".into(),
+        };
+        LegExplanation {
+            leg: question.leg.name().into(),
+            verdict,
+            script_error: self.error.as_ref().map(ToString::to_string),
+            targets: question.eligible.iter().map(candidate).collect(),
+        }
+    }
+}

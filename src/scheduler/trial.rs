@@ -1,0 +1,67 @@
+//! Tries a policy on made-up requests before any real one depends on it.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use serde_json::{Value, json};
+
+use super::{Pool, PoolState};
+use crate::config::{Config, Engine, PoolConfig, Role, WorkerConfig};
+use crate::error::Diagnostic;
+use crate::fleet::{Target, Worker};
+use crate::policy::Policy;
+use crate::request::{RANK_HEADER, Request, Route};
+
+/// Fails only if the script fails on every sample, since it may rightly count on what the real clients send and on
+/// what the real workers turn out to be.
+pub fn try_out(policy: &Arc<Policy>, config: &Config, stated: &PoolConfig) -> Result<(), Diagnostic> {
+    let states_roles = stated.workers.iter().any(|worker| worker.role.is_some());
+    let role_sets = [[Role::Regular; 2], [Role::Prefill, Role::Decode]];
+    let mut first_error = None;
+    for roles in &role_sets[..if states_roles { 1 } else { 2 }] {
+        let pool = Pool::new("trial", (config, stated), policy.clone(), workers(stated, *roles), PoolState::default());
+        for filler in [None, Some(json!(1)), Some(json!("1"))] {
+            let demand = pool.demand(Arc::new(sample(&pool, config, filler)), 0.0);
+            let Ok((prefill, last)) = pool.consult(&demand, 0.0) else { continue };
+            match prefill.and_then(|asked| asked.error).or(last.error) {
+                Some(error) => _ = first_error.get_or_insert(error),
+                None => return Ok(()),
+            }
+        }
+    }
+    first_error.map_or(Ok(()), Err)
+}
+
+fn workers(stated: &PoolConfig, roles: [Role; 2]) -> Vec<Arc<Worker>> {
+    let made_up = (1..=8).map(|port| WorkerConfig::new(format!("http://trial:{port}").parse().expect("a URL"), None));
+    let configs = if stated.workers.is_empty() { made_up.collect() } else { stated.workers.clone() };
+    let assume = |(config, role): (WorkerConfig, Role)| {
+        let (role, dp_size) = (config.role.or(Some(role)), config.dp_size.or(NonZeroU16::new(8)));
+        Arc::new(Worker::assumed(
+            WorkerConfig { role, dp_size, drain: false, ..config },
+            stated.engine.unwrap_or(Engine::Vllm),
+        ))
+    };
+    configs.into_iter().zip(roles.into_iter().cycle()).map(assume).collect()
+}
+
+/// A bare chat, or one that has `filler` in all that is optional.
+fn sample(pool: &Pool, config: &Config, filler: Option<Value>) -> Request {
+    let policy = &pool.policy;
+    let mut body = json!({"model": "m", "messages": [{"role": "user", "content": "Hello"}]});
+    let (mut headers, mut tenant) = (HeaderMap::new(), None);
+    if let Some(filler) = filler {
+        for name in policy.literals("field").chain(["max_tokens", "session_id"]) {
+            body.as_object_mut().and_then(|fields| fields.insert(name.into(), filler.clone()));
+        }
+        body["model"] = "m".into();
+        let names = policy.literals("header").filter_map(|name| HeaderName::try_from(name).ok());
+        headers.extend(names.chain([HeaderName::from_static("x-session-id")]).map(|name| (name, HeaderValue::from(1))));
+        let main = pool.targets.iter().find(|target| target.worker.role != Role::Prefill);
+        headers.insert(RANK_HEADER, main.map_or(0, Target::rank).into());
+        tenant = Some(config.tenants.keys().next().map_or("tenant", String::as_str).into());
+    }
+    let route = Route::find(&Method::POST, "/v1/chat/completions").expect("a route");
+    Request::parse(route, headers, body.to_string().into(), tenant).expect("a valid request")
+}

@@ -1,0 +1,55 @@
+//! Hands each new connection to Pingora as HTTP/1 or HTTP/2.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use pingora::apps::{HttpServerOptions, ServerApp};
+use pingora::protocols::Stream;
+use pingora::protocols::http::v2::server::default_h2_options;
+use pingora::server::ShutdownWatch;
+use pingora::server::configuration::ServerConf;
+use pingora_proxy::{HttpProxy, http_proxy};
+
+use crate::control::Gateway;
+use crate::proxy::Proxy;
+
+const IDLE: Duration = Duration::from_secs(75);
+/// One client connection may carry a whole batch job's streams.
+const H2_STREAMS: u32 = 1024;
+
+/// Pingora can sniff for cleartext HTTP/2 itself, but it waits for 24 bytes with no timeout, and a load balancer's
+/// `GET /ready HTTP/1.0` has 23.
+pub struct Front {
+    negotiated: Arc<HttpProxy<Proxy>>,
+    cleartext_h2: Arc<HttpProxy<Proxy>>,
+}
+
+impl Front {
+    pub fn new(gateway: &Arc<Gateway>) -> Self {
+        let snapshot = gateway.snapshot.load();
+        let ca_file = snapshot.settings.worker_ca.as_ref().map(|path| path.display().to_string());
+        let conf = Arc::new(ServerConf { ca_file, max_retries: 1, ..ServerConf::default() });
+        let proxy = Proxy::new(gateway.clone());
+        let build = |h2c| {
+            let (mut app, mut options, mut h2) =
+                (http_proxy(&conf, proxy.clone()), HttpServerOptions::default(), default_h2_options());
+            (options.h2c, options.h2_idle_timeout) = (h2c, Some(IDLE));
+            // The default window of 64 KiB would make a long prompt take many round trips.
+            h2.max_concurrent_streams(H2_STREAMS).initial_window_size(1 << 20).initial_connection_window_size(4 << 20);
+            (app.server_options, app.h2_options) = (Some(options), Some(h2));
+            Arc::new(app)
+        };
+        Self { negotiated: build(false), cleartext_h2: build(true) }
+    }
+}
+
+#[async_trait]
+impl ServerApp for Front {
+    async fn process_new(self: &Arc<Self>, mut stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
+        let mut start = [0; 4];
+        tokio::time::timeout(IDLE, stream.try_peek(&mut start)).await.ok()?.ok()?;
+        let app = if start == *b"PRI " { &self.cleartext_h2 } else { &self.negotiated };
+        app.process_new(stream, shutdown).await
+    }
+}

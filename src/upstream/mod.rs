@@ -1,0 +1,213 @@
+//! HTTP/1.1 to one worker, over Pingora's transport. A request takes one write, and an open stream a 2 KiB buffer.
+
+mod framing;
+mod reply;
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use parking_lot::Mutex;
+use pingora::connectors::TransportConnector;
+use pingora::protocols::Stream;
+use pingora::upstreams::peer::HttpPeer;
+use smallvec::SmallVec;
+use tokio::io::AsyncReadExt;
+use tokio::sync::Notify;
+
+pub use framing::Framing;
+pub use reply::{Reply, is_hop_by_hop};
+
+use crate::clock::{self, Seconds};
+use crate::config::WorkerUrl;
+
+/// The engines close an idle connection after 5 s.
+const KEEP_IDLE: Seconds = 4.0;
+const KEEP_ADDRESSES: Seconds = 5.0;
+const READ_BYTES: usize = 2048;
+pub const REFUSED: &str = "connection refused";
+
+#[derive(Debug)]
+pub enum Error {
+    /// The worker never saw the request.
+    Connect(&'static str),
+    Transfer(io::Error),
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Connect(cause) => write!(f, "cannot connect: {cause}"),
+            Self::Transfer(cause) => write!(f, "the connection broke: {cause}"),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Transfer(error)
+    }
+}
+
+/// How connections are opened.
+#[derive(Clone)]
+pub struct Dialer {
+    pub transport: Arc<TransportConnector>,
+    pub timeout: Duration,
+}
+
+/// One worker's addresses and idle connections.
+pub struct Endpoint {
+    pub url: WorkerUrl,
+    /// Signalled when a connection fails, so that the health check need not wait its turn.
+    pub suspect: Notify,
+    /// The one that last worked comes first.
+    addresses: Mutex<(Vec<SocketAddr>, Seconds)>,
+    idle: Mutex<Vec<(Connection, Seconds)>>,
+}
+
+struct Connection {
+    stream: Stream,
+    buffer: BytesMut,
+}
+
+impl Endpoint {
+    pub fn new(url: WorkerUrl) -> Arc<Self> {
+        Arc::new(Self { url, suspect: Notify::new(), addresses: Mutex::default(), idle: Mutex::default() })
+    }
+
+    /// A request's first line and `Host`, to which the caller adds headers and the blank line.
+    pub fn head(&self, method: &str, path: &str) -> Vec<u8> {
+        let mut head = Vec::with_capacity(512);
+        for part in [method, " ", self.url.prefix(), path, " HTTP/1.1\r\nhost: ", self.url.authority(), "\r\n"] {
+            head.extend_from_slice(part.as_bytes());
+        }
+        head
+    }
+
+    /// Sends the pieces of a whole request and reads the reply's head.
+    pub async fn send(self: &Arc<Self>, dialer: &Dialer, request: &[&[u8]]) -> Result<Reply, Error> {
+        let idle = self.idle.lock().pop().filter(|(_, since)| clock::now() - since < KEEP_IDLE);
+        // A kept connection may have been closed just now. If it gives not one byte, a fresh one is tried.
+        if let Some((mut connection, _)) = idle
+            && let Ok(sent_whole) = connection.exchange(request).await
+        {
+            return Ok(Reply::read(connection, sent_whole.then(|| self.clone())).await?);
+        }
+        let mut connection = Box::pin(self.connect(dialer)).await.inspect_err(|_| self.suspect.notify_one())?;
+        let sent_whole = connection.exchange(request).await?;
+        Ok(Reply::read(connection, sent_whole.then(|| self.clone())).await?)
+    }
+
+    pub fn close_stale(&self) {
+        let now = clock::now();
+        self.idle.lock().retain(|(_, since)| now - since < KEEP_IDLE);
+    }
+
+    /// The worker as Pingora's own forwarding wants it.
+    pub async fn peer(&self) -> Result<HttpPeer, Error> {
+        Ok(self.peer_at(self.resolve().await?[0]))
+    }
+
+    fn peer_at(&self, address: SocketAddr) -> HttpPeer {
+        let mut peer = HttpPeer::new(address, self.url.is_tls(), self.url.host().trim_matches(['[', ']']).into());
+        peer.options.idle_timeout = Some(Duration::from_secs_f64(KEEP_IDLE));
+        peer
+    }
+
+    async fn connect(&self, dialer: &Dialer) -> Result<Connection, Error> {
+        let late = |_| Error::Connect("the name lookup timed out");
+        let addresses = tokio::time::timeout(dialer.timeout, self.resolve()).await.map_err(late)??;
+        let mut cause = REFUSED;
+        for address in &addresses {
+            let mut peer = self.peer_at(*address);
+            peer.options.total_connection_timeout = Some(dialer.timeout / addresses.len() as u32);
+            match dialer.transport.new_stream(&peer).await {
+                Ok(stream) => {
+                    self.addresses.lock().0.sort_by_key(|other| other != address);
+                    return Ok(Connection { stream, buffer: BytesMut::new() });
+                }
+                Err(error) => cause = connect_failure(&error),
+            }
+        }
+        Err(Error::Connect(cause))
+    }
+
+    /// Never empty. While the resolver fails, the last known addresses stand.
+    async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
+        let (known, since) = self.addresses.lock().clone();
+        if !known.is_empty() && clock::now() - since < KEEP_ADDRESSES {
+            return Ok(known);
+        }
+        let found = tokio::net::lookup_host((self.url.host().trim_matches(['[', ']']), self.url.port())).await;
+        let mut addresses = found.map_or_else(|_| known.clone(), Vec::from_iter);
+        addresses.sort_by_key(|address| Some(address) != known.first());
+        *self.addresses.lock() = (addresses.clone(), clock::now());
+        if addresses.is_empty() { Err(Error::Connect("the host name does not resolve")) } else { Ok(addresses) }
+    }
+
+    fn keep(&self, mut connection: Connection) {
+        if connection.buffer.try_reclaim(2 * READ_BYTES) {
+            connection.buffer = BytesMut::new();
+        }
+        self.idle.lock().push((connection, clock::now()));
+    }
+}
+
+/// Pingora's own text holds the address, which is not for clients.
+pub fn connect_failure(error: &pingora::Error) -> &'static str {
+    use pingora::ErrorType::*;
+    match error.etype() {
+        ConnectRefused => REFUSED,
+        ConnectTimedout | TLSHandshakeTimedout => "timed out",
+        ConnectNoRoute => "no route to the host",
+        InvalidCert | TLSHandshakeFailure | HandshakeError => {
+            "the TLS handshake failed, or the certificate is not trusted"
+        }
+        other => other.as_str(),
+    }
+}
+
+impl Connection {
+    /// Writes the request and waits for the reply's first bytes. False if they came before it was all written, as
+    /// when a worker refuses a body by its length.
+    async fn exchange(&mut self, request: &[&[u8]]) -> io::Result<bool> {
+        let mut slices: SmallVec<[IoSlice; 10]> = request.iter().map(|part| IoSlice::new(part)).collect();
+        let mut unsent = &mut slices[..];
+        let mut sent_whole = None;
+        std::future::poll_fn(|context| {
+            while sent_whole.is_none() {
+                let stream = Pin::new(&mut *self.stream);
+                let progress = match unsent {
+                    [] => stream.poll_flush(context).map_ok(|()| sent_whole = Some(true)),
+                    _ => {
+                        stream.poll_write_vectored(context, unsent).map_ok(|n| IoSlice::advance_slices(&mut unsent, n))
+                    }
+                };
+                match progress {
+                    Poll::Ready(Ok(())) => {}
+                    Poll::Ready(Err(_)) => sent_whole = Some(false),
+                    Poll::Pending => break,
+                }
+            }
+            std::pin::pin!(self.fill(READ_BYTES)).poll(context)
+        })
+        .await?;
+        Ok(sent_whole == Some(true))
+    }
+
+    /// Reads more into the buffer, which gets room for `wanted` bytes. The end of the stream is an error.
+    async fn fill(&mut self, wanted: usize) -> io::Result<()> {
+        self.buffer.reserve(wanted);
+        match self.stream.read_buf(&mut self.buffer).await? {
+            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed before the answer was complete")),
+            _ => Ok(()),
+        }
+    }
+}
