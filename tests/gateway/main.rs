@@ -1,0 +1,5 @@
+//! The real binary, over real sockets. Each module is one topic.
+
+mod support;
+
+mod protocols;
