@@ -122,7 +122,7 @@ impl TargetStatus {
             labels: worker.config.labels.clone(),
             state,
             cause: if let fleet::Status::Down(cause) = &worker.status { Some(cause.clone()) } else { None },
-            inflight: load.inflight,
+            inflight: load.inflight - load.mirrored,
             outside: load.outside.requests,
             queued_tokens: loads.queued_tokens(load, now).round(),
             kv_usage: load.reading.kv_usage,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::backlog::Job;
 use super::load::{Load, Loads};
-use super::{Fleet, Target};
+use super::{Deed, Fleet, Target};
 use crate::clock::Seconds;
 use crate::config;
 use crate::request::Request;
@@ -21,6 +21,8 @@ pub struct Claim {
     /// Whether the end of prefill shows, as the answer's first bytes.
     pub visible: bool,
     pub tenant: Option<Arc<str>>,
+    /// If not, it is a replica's: load like our own, which leaves our totals and health alone.
+    pub is_own: bool,
 }
 
 pub struct Lease {
@@ -48,12 +50,18 @@ impl Lease {
         }
         load.last_pick = job;
         load.inflight += 1;
-        load.unanswered += 1;
+        load.opened += 1;
         load.active_tokens += f64::from(claim.tokens);
-        load.totals.requests += 1;
-        load.totals.prompt_tokens += u64::from(claim.tokens);
-        load.totals.predicted_cached_tokens += u64::from(claim.cached.unwrap_or(0));
         load.totals.work += f64::from(claim.work);
+        if claim.is_own {
+            load.unanswered += 1;
+            load.totals.requests += 1;
+            load.totals.prompt_tokens += u64::from(claim.tokens);
+            load.totals.predicted_cached_tokens += u64::from(claim.cached.unwrap_or(0));
+            fleet.tell(Deed::Opened(job, &claim, now));
+        } else {
+            load.mirrored += 1;
+        }
         Self { claim, fleet: fleet.clone(), job, sent: now, done_before, answered: None }
     }
 
@@ -78,8 +86,11 @@ impl Lease {
         loads.work_clock(now);
         let rate = loads.rate(&loads.slots[self.claim.target.slot]);
         let load = &mut loads.slots[self.claim.target.slot];
-        load.unanswered -= 1;
-        load.health.answered();
+        if self.claim.is_own {
+            load.unanswered -= 1;
+            load.health.answered();
+            self.fleet.tell(Deed::Answered(self.job));
+        }
         if let Some((tokens, seconds)) = load.backlog.finish(self.job, now).filter(|_| self.claim.visible) {
             load.speed.saw_prefill(tokens, seconds);
             loads.speed.saw_prefill(tokens, seconds);
@@ -93,7 +104,10 @@ impl Lease {
         self.first_token(now);
         let loads = &mut *self.fleet.loads.lock();
         let load = &mut loads.slots[self.claim.target.slot];
-        load.health.completed();
+        if self.claim.is_own {
+            load.health.completed();
+            self.fleet.tell(Deed::Completed(self.job, output_tokens));
+        }
         if let Some((seconds, prefill)) = self.answered.filter(|_| !self.claim.visible && self.claim.work > 0) {
             load.speed.saw_answer(prefill, output_tokens as f64, seconds);
             loads.speed.saw_answer(prefill, output_tokens as f64, seconds);
@@ -103,10 +117,11 @@ impl Lease {
     /// Takes back what the index was told, for a prompt that the target refused or never got.
     pub fn retract(&self, request: &Request) {
         let Some(cached) = self.claim.cached else { return };
+        let blocks = &request.prompt().blocks;
+        let added = &blocks[blocks.partition_point(|block| block.end <= cached)..];
+        self.fleet.tell(Deed::Retracted(&self.claim.target, added));
         let mut index = self.fleet.index.lock();
-        for block in request.prompt().blocks.iter().filter(|block| block.end > cached) {
-            index.remove(self.claim.target.slot, block.hash);
-        }
+        added.iter().for_each(|block| index.remove(self.claim.target.slot, block.hash));
     }
 }
 
@@ -115,8 +130,13 @@ impl Drop for Lease {
         let loads = &mut *self.fleet.loads.lock();
         let rate = loads.rate(&loads.slots[self.claim.target.slot]);
         let load = &mut loads.slots[self.claim.target.slot];
+        if self.claim.is_own {
+            load.unanswered -= u32::from(!self.is_answered());
+            self.fleet.tell(Deed::Closed(self.job));
+        } else {
+            load.mirrored -= 1;
+        }
         if !self.is_answered() {
-            load.unanswered -= 1;
             load.backlog.cancel(self.job, loads.now, rate);
         }
         load.inflight -= 1;

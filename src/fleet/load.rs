@@ -28,12 +28,16 @@ pub struct Loads {
 pub struct Load {
     pub id: u64,
     pub(super) epoch: u32,
-    /// Requests from this gateway.
+    /// Requests from this gateway and its replicas.
     pub inflight: u32,
-    /// Those of them that have had no byte yet.
-    pub(super) unanswered: u32,
     /// Their prompts' tokens.
     pub active_tokens: f64,
+    /// Those of them that are the replicas'.
+    pub mirrored: u32,
+    /// This gateway's that have had no byte yet.
+    pub(super) unanswered: u32,
+    /// All that there have been.
+    pub(super) opened: u64,
     /// The value of `picks` when it was last chosen.
     pub last_pick: u64,
     pub reading: Reading,
@@ -53,7 +57,7 @@ pub struct Reading {
     pub kv_usage: f64,
 }
 
-/// Load that this gateway did not send.
+/// Load that neither this gateway nor its replicas sent.
 #[derive(Clone, Copy, Default)]
 pub struct Outside {
     pub requests: f64,
@@ -81,7 +85,8 @@ pub struct Mark {
     inflight: u32,
     backlog: f64,
     last_pick: u64,
-    totals: Totals,
+    opened: u64,
+    work: f64,
 }
 
 impl Load {
@@ -94,18 +99,18 @@ impl Load {
     }
 
     pub fn mark(&self) -> Mark {
-        Mark { inflight: self.inflight, backlog: self.backlog.total(), last_pick: self.last_pick, totals: self.totals }
+        let Self { inflight, last_pick, opened, .. } = *self;
+        Mark { inflight, backlog: self.backlog.total(), last_pick, opened, work: self.totals.work }
     }
 
     /// Takes as outside load only what cannot be ours, whenever between `before` and now the engine counted.
     pub fn reconcile(&mut self, before: Mark, reading: Reading, now: Seconds) {
-        let ours = f64::from(before.inflight) + self.totals.requests.saturating_sub(before.totals.requests) as f64;
+        let ours = f64::from(before.inflight) + self.opened.saturating_sub(before.opened) as f64;
         let requests = (reading.running + reading.waiting - ours).max(0.0);
-        let usual_work =
-            if self.totals.requests == 0 { 1024.0 } else { self.totals.work / self.totals.requests as f64 };
+        let usual_work = if self.opened == 0 { 1024.0 } else { self.totals.work / self.opened as f64 };
         let tokens = match reading.waiting_tokens {
             Some(_) if requests == 0.0 => 0.0,
-            Some(tokens) => (tokens - before.backlog - (self.totals.work - before.totals.work)).max(0.0),
+            Some(tokens) => (tokens - before.backlog - (self.totals.work - before.work)).max(0.0),
             None => requests.min(reading.waiting) * usual_work,
         };
         if reading.waiting == 0.0 {

@@ -1,6 +1,7 @@
 //! A pool's live state: load, health, the prefix index and sticky sessions. It outlives every reload.
 
 mod backlog;
+mod deed;
 mod health;
 mod lease;
 mod load;
@@ -12,10 +13,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use arc_swap::ArcSwapOption;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub use deed::{Deed, Observer};
 pub use health::Standing;
 pub use lease::{Claim, Lease};
 pub use load::{Load, Loads, Mark, Outside, Reading, Totals};
@@ -35,6 +38,7 @@ pub struct Fleet {
     pub waiting: AtomicUsize,
     /// Signalled when they should be asked again.
     pub changed: Notify,
+    pub observer: ArcSwapOption<Observer>,
 }
 
 impl Default for Fleet {
@@ -45,6 +49,7 @@ impl Default for Fleet {
             sticky: Mutex::new(LruCache::unbounded()),
             waiting: AtomicUsize::new(0),
             changed: Notify::new(),
+            observer: ArcSwapOption::empty(),
         }
     }
 }

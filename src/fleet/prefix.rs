@@ -1,6 +1,8 @@
 //! Which targets hold which prompt prefixes. Each target forgets as its engine does: least recently used first,
 //! and the end of a prompt before its start, so whoever holds a block also holds those before it.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use lru::LruCache;
@@ -32,6 +34,8 @@ struct Cache {
     tokens: u64,
     max_tokens: u64,
     max_blocks: usize,
+    /// Blocks that the engine says it holds, and how many times. They do not age.
+    confirmed: HashMap<u64, u32>,
 }
 
 /// How much of one prompt the targets hold.
@@ -53,11 +57,17 @@ impl PrefixIndex {
         self.caches.iter().map(|cache| cache.blocks.len()).sum()
     }
 
-    /// Sets what a slot may hold. Nothing at all empties it.
+    /// Sets what a slot may hold. Nothing at all empties it of guesses.
     pub fn resize(&mut self, slot: usize, max_tokens: u64, max_blocks: usize) {
         let empty = || LruCache::unbounded_with_hasher(RandomState::default());
         while self.caches.len() <= slot {
-            self.caches.push(Cache { blocks: empty(), tokens: 0, max_tokens: 0, max_blocks: 0 });
+            self.caches.push(Cache {
+                blocks: empty(),
+                tokens: 0,
+                max_tokens: 0,
+                max_blocks: 0,
+                confirmed: HashMap::default(),
+            });
         }
         (self.caches[slot].max_tokens, self.caches[slot].max_blocks) = (max_tokens, max_blocks);
         self.evict(slot);
@@ -97,8 +107,7 @@ impl PrefixIndex {
         let cache = &mut self.caches[slot];
         if cache.blocks.put(hash, tokens).is_none() {
             cache.tokens += u64::from(tokens);
-            let slots = &mut self.blocks.entry(hash).or_default().slots;
-            slots.insert(slots.partition_point(|other| *other < slot as u32), slot as u32);
+            self.add_holder(slot, hash);
             self.evict(slot);
         }
     }
@@ -106,7 +115,47 @@ impl PrefixIndex {
     pub fn remove(&mut self, slot: usize, hash: u64) {
         let Some(tokens) = self.caches[slot].blocks.pop(&hash) else { return };
         self.caches[slot].tokens -= u64::from(tokens);
-        if let std::collections::hash_map::Entry::Occupied(mut holders) = self.blocks.entry(hash) {
+        self.release(slot, hash);
+    }
+
+    /// Takes the engine's word that it holds a block, until `unconfirm`.
+    pub fn confirm(&mut self, slot: usize, hash: u64) {
+        *self.caches[slot].confirmed.entry(hash).or_default() += 1;
+        self.add_holder(slot, hash);
+    }
+
+    /// Leaves the block as a guess if it was one too, unless the engine has `evicted` it.
+    pub fn unconfirm(&mut self, slot: usize, hash: u64, evicted: bool) {
+        let Entry::Occupied(mut times) = self.caches[slot].confirmed.entry(hash) else { return };
+        *times.get_mut() -= 1;
+        if *times.get() == 0 {
+            times.remove();
+            if evicted {
+                self.remove(slot, hash);
+            }
+            self.release(slot, hash);
+        }
+    }
+
+    /// Empties a slot of guesses.
+    pub fn forget(&mut self, slot: usize) {
+        while let Some((oldest, _)) = self.caches[slot].blocks.peek_lru() {
+            self.remove(slot, *oldest);
+        }
+    }
+
+    fn add_holder(&mut self, slot: usize, hash: u64) {
+        let slots = &mut self.blocks.entry(hash).or_default().slots;
+        if let Err(place) = slots.binary_search(&(slot as u32)) {
+            slots.insert(place, slot as u32);
+        }
+    }
+
+    fn release(&mut self, slot: usize, hash: u64) {
+        let cache = &self.caches[slot];
+        if !(cache.confirmed.contains_key(&hash) || cache.blocks.contains(&hash))
+            && let Entry::Occupied(mut holders) = self.blocks.entry(hash)
+        {
             holders.get_mut().slots.retain(|other| *other != slot as u32);
             if holders.get().slots.is_empty() {
                 holders.remove();

@@ -50,7 +50,7 @@ pub static FACTS: [Fact; 10] = [
     },
     Fact {
         name: "active_tokens",
-        doc: "Prompt tokens of the requests that it is serving for this gateway.",
+        doc: "Prompt tokens of the requests that it is serving for this gateway and its replicas.",
         whole: true,
         read: |question, targets| loads(question, targets, |_, load| load.active_tokens),
     },

@@ -10,7 +10,7 @@ use crate::clock::Seconds;
 use crate::config::{OnError, Role};
 use crate::engine;
 use crate::error::{Diagnostic, Refusal};
-use crate::fleet::{Claim, Lease};
+use crate::fleet::{Claim, Deed, Lease};
 use crate::policy::{Demand, Notes, Policy, Question, Verdict};
 use crate::request::Kind;
 use crate::throttle::throttled;
@@ -134,6 +134,7 @@ impl Asked {
             work: if runs_model && !prefilled { tokens.saturating_sub(cached.unwrap_or(0)) } else { 0 },
             visible: request.stream || question.leg == Role::Prefill || request.route.kind == Kind::Pooling,
             tenant: request.tenant.clone().filter(|_| question.leg != Role::Prefill),
+            is_own: true,
             target,
             tokens,
             cached,
@@ -145,10 +146,13 @@ impl Asked {
         let (question, Some(position)) = (&self.question, self.position()) else { return };
         let target = &question.targets[position as usize];
         if question.notes.matched.get().is_some() && question.request().route.kind != Kind::Utility {
-            question.fleet.index.lock().insert(target.slot, &question.request().prompt().blocks);
+            let blocks = &question.request().prompt().blocks;
+            question.fleet.index.lock().insert(target.slot, blocks);
+            question.fleet.tell(Deed::Placed(target, blocks));
         }
         if let Some(session) = *question.notes.sticky.lock() {
             question.fleet.sticky.lock().put(session, target.id);
+            question.fleet.tell(Deed::Bound(target, session));
         }
     }
 }
