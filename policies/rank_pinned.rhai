@@ -1,8 +1,7 @@
 // A client's rank holds for both legs. With no rank, a session stays on one target. With neither, the least loaded.
-
 fn pick(req, targets) {
-    // The gateway has already narrowed `targets` to a named rank. For prefill, which may have fewer ranks, this does.
-    if req.rank != () && req.leg == "prefill" {
+    // The gateway itself keeps a named rank for decode. Prefill, which may have fewer ranks, is up to the script.
+    if req.leg == "prefill" {
         targets = targets.prefer(targets.rank == req.prefill_rank);
     }
     if req.session != () {

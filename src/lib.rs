@@ -15,5 +15,6 @@ pub mod proxy;
 pub mod request;
 pub mod scheduler;
 pub mod server;
+pub mod sim;
 mod throttle;
 pub mod upstream;

@@ -16,8 +16,9 @@ pub struct Options {
 pub fn run(Options { dir }: &Options) -> Result<()> {
     let (config, policies) = (dir.join("conf/shunter.toml"), dir.join("policies"));
     write_new(&config, include_str!("../../conf/shunter.toml"))?;
-    for (name, text) in SHIPPED {
-        write_new(&policies.join(format!("{name}.rhai")), text)?;
+    for shipped in SHIPPED {
+        write_new(&policies.join(format!("{}.rhai", shipped.name)), shipped.script)?;
+        write_new(&policies.join(format!("{}.test.toml", shipped.name)), shipped.cases)?;
     }
     write_new(&policies.join("shunter.d.rhai"), &definitions())?;
     println!("\nList your workers in the config, then run:\n  shunter serve --config {}", config.display());

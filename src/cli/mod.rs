@@ -1,8 +1,11 @@
 //! The commands.
 
 mod check;
+mod demo;
 mod init;
+mod replay;
 mod serve;
+mod test;
 
 use std::process::ExitCode;
 
@@ -14,10 +17,16 @@ use clap::Parser;
 pub enum Command {
     /// Run the gateway.
     Serve(serve::Options),
+    /// Run the gateway before a simulated fleet.
+    Demo(demo::Options),
     /// Write a config and the shipped policies into a folder.
     Init(init::Options),
     /// Validate a config with its scripts, or one script.
     Check(check::Options),
+    /// Run a policy's table of cases.
+    Test(test::Options),
+    /// Compare policies on a trace, in virtual time.
+    Replay(replay::Options),
 }
 
 pub fn main() -> ExitCode {
@@ -27,6 +36,9 @@ pub fn main() -> ExitCode {
     env_logger::Builder::from_env(filter).format_target(false).init();
     let outcome = match command {
         Command::Serve(options) => serve::run(options),
+        Command::Demo(options) => demo::run(options),
+        Command::Test(options) => test::run(&options),
+        Command::Replay(options) => replay::run(options),
         Command::Init(options) => init::run(&options),
         Command::Check(options) => check::run(&options),
     };

@@ -118,6 +118,12 @@ impl FromStr for WorkerUrl {
     }
 }
 
+impl From<SocketAddr> for WorkerUrl {
+    fn from(address: SocketAddr) -> Self {
+        format!("http://{}", SocketAddr::new(address.ip(), address.port())).parse().expect("an address makes a URL")
+    }
+}
+
 impl TryFrom<String> for WorkerUrl {
     type Error = String;
 

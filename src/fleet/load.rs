@@ -21,7 +21,8 @@ pub struct Loads {
     /// The latest time seen, for a lease that is dropped without one.
     pub(super) now: Seconds,
     work_clock: f64,
-    pub(super) by_tenant: HashMap<Arc<str>, u32>,
+    /// Open requests.
+    pub by_tenant: HashMap<Arc<str>, u32>,
 }
 
 #[derive(Default)]

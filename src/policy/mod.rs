@@ -6,6 +6,7 @@ mod facts;
 mod lint;
 mod question;
 mod sandbox;
+mod shipped;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,18 +16,12 @@ use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, Scope};
 
 pub use facts::FACTS;
 pub use question::{Demand, Notes, Question};
+pub use shipped::SHIPPED;
 
 use self::api::{Chosen, NoTarget, Req, Targets};
 use self::lint::Outline;
 use crate::config::{Files, Role};
 use crate::error::{Diagnostic, Refusal, suggestion};
-
-macro_rules! shipped {
-    ($($name:literal),+) => { [$(($name, include_str!(concat!("../../policies/", $name, ".rhai")))),+] };
-}
-
-/// The name and text of each policy that is compiled in.
-pub const SHIPPED: &[(&str, &str)] = &shipped!["cache_aware", "round_robin", "rank_pinned"];
 
 /// The hooks, with the type of each parameter.
 const HOOKS: [(&str, &[&str]); 3] = [
@@ -66,13 +61,13 @@ impl Policy {
         params: &BTreeMap<String, serde_json::Value>,
         files: &mut Files,
     ) -> Result<Self, Diagnostic> {
-        let (name, text) = match SHIPPED.iter().find(|(name, _)| name.eq_ignore_ascii_case(spec)) {
-            Some((name, text)) => ((*name).to_owned(), (*text).to_owned()),
+        let (name, text) = match SHIPPED.iter().find(|shipped| shipped.name.eq_ignore_ascii_case(spec)) {
+            Some(shipped) => (shipped.name.to_owned(), shipped.script.to_owned()),
             None => match files.read(spec) {
                 Ok(text) => (files.locate(spec).display().to_string(), text),
                 Err(error) if spec.contains(['.', '/']) => return Err(error),
                 Err(_) => {
-                    let near = suggestion(spec, SHIPPED.iter().map(|(name, _)| *name));
+                    let near = suggestion(spec, SHIPPED.iter().map(|shipped| shipped.name));
                     return Err(Diagnostic::new(spec, format!("no such file or shipped policy{near}")));
                 }
             },

@@ -36,6 +36,8 @@ pub struct Question {
     pub targets: Arc<[Target]>,
     /// The positions of those that may be chosen, in order.
     pub eligible: Arc<[u32]>,
+    /// Those that could take the decode leg, if there is one.
+    pub decoders: Option<Arc<[u32]>>,
     pub notes: Notes,
 }
 

@@ -57,6 +57,7 @@ static POSTED: [Route; 19] = [
     route("/v1/detokenize", Kind::Utility, &["tokens"]),
 ];
 
+pub static CHAT: &Route = &POSTED[0];
 /// Fetches or cancels a response that a worker has stored.
 pub static STORED_RESPONSE: Route = route("/v1/responses/{id}", Kind::Utility, &[]);
 /// Stands for each route that a pool's `passthrough` names.

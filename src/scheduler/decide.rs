@@ -83,18 +83,29 @@ impl Pool {
     /// Asks about each leg until one gives no target, and changes nothing. Gives the last leg and any before it.
     pub(super) fn consult(&self, demand: &Demand, now: Seconds) -> Result<(Option<Asked>, Asked), Shortage> {
         let legs = self.legs(demand, now)?;
-        let prefill = match legs.prefill.map(|eligible| self.ask(demand, Role::Prefill, eligible, None, now)) {
+        let question = |leg, eligible| {
+            let (fleet, targets) = (self.state.fleet.clone(), self.targets.clone());
+            let decoders = (legs.main_role == Role::Decode).then(|| legs.main.clone());
+            Arc::new(Question {
+                demand: demand.clone(),
+                leg,
+                now,
+                fleet,
+                targets,
+                eligible,
+                decoders,
+                notes: Notes::default(),
+            })
+        };
+        let prefill = match legs.prefill.clone().map(|eligible| self.ask(question(Role::Prefill, eligible), None)) {
             Some(asked) if !matches!(asked.verdict, Verdict::Go(_) | Verdict::Skip) => return Ok((None, asked)),
             prefill => prefill,
         };
-        let main = self.ask(demand, legs.main_role, legs.main, prefill.as_ref(), now);
+        let main = self.ask(question(legs.main_role, legs.main.clone()), prefill.as_ref());
         Ok((prefill, main))
     }
 
-    fn ask(&self, demand: &Demand, leg: Role, eligible: Arc<[u32]>, prefill: Option<&Asked>, now: Seconds) -> Asked {
-        let (fleet, targets) = (self.state.fleet.clone(), self.targets.clone());
-        let question = Question { demand: demand.clone(), leg, now, fleet, targets, eligible, notes: Notes::default() };
-        let question = Arc::new(question);
+    fn ask(&self, question: Arc<Question>, prefill: Option<&Asked>) -> Asked {
         let prefill = prefill.and_then(|asked| Some((&asked.question, asked.position()?)));
         let verdict = self.policy.ask(&question, prefill).and_then(|verdict| match verdict {
             Verdict::Skip if !self.disaggregated.is_some_and(engine::decodes_alone) => {

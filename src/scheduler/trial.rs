@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::{Value, json};
 
 use super::{Pool, PoolState};
@@ -11,7 +11,7 @@ use crate::config::{Config, Engine, PoolConfig, Role, WorkerConfig};
 use crate::error::Diagnostic;
 use crate::fleet::{Target, Worker};
 use crate::policy::Policy;
-use crate::request::{RANK_HEADER, Request, Route};
+use crate::request::{RANK_HEADER, Request, route};
 
 /// Fails only if the script fails on every sample, since it may rightly count on what the real clients send and on
 /// what the real workers turn out to be.
@@ -62,6 +62,5 @@ fn sample(pool: &Pool, config: &Config, filler: Option<Value>) -> Request {
         headers.insert(RANK_HEADER, main.map_or(0, Target::rank).into());
         tenant = Some(config.tenants.keys().next().map_or("tenant", String::as_str).into());
     }
-    let route = Route::find(&Method::POST, "/v1/chat/completions").expect("a route");
-    Request::parse(route, headers, body.to_string().into(), tenant).expect("a valid request")
+    Request::parse(route::CHAT, headers, body.to_string().into(), tenant).expect("a valid request")
 }

@@ -1,5 +1,6 @@
 //! Vectors with a value for each target, so that a script takes as many steps for 1,000 targets as for 4.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use rhai::{Dynamic, INT, Module};
@@ -126,6 +127,13 @@ fn register_masks(api: &mut Module) {
     function("choose(mask: Mask, yes: int, no: int) -> Column", "`yes` where it holds, and `no` elsewhere.")
         .set_into_module(api, |mask: &mut Mask, yes: INT, no: INT| {
             mask.map(|value| (if value { yes } else { no }) as f64)
+        });
+
+    function("is_in(texts: Texts, others: Texts) -> Mask", "Whether each value is among those of other targets.")
+        .set_into_module(api, |texts: &mut Texts, Texts(others, text): Texts| {
+            let values = others.members.iter().map(|position| text.of(&others.question.targets[*position as usize]));
+            let values: HashSet<_> = values.collect();
+            texts.mask(|value| values.contains(&value))
         });
 
     // Rhai would answer a comparison of unlike types with a single `false`, so `()` gets its own.

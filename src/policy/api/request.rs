@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use rhai::{Dynamic, INT, Module};
 
-use super::{Fallible, function, getter, or_unit};
+use super::{Fallible, Targets, function, getter, or_unit};
 use crate::config::Role;
 use crate::fleet::Target;
 use crate::json::Value;
@@ -61,6 +61,11 @@ pub fn register(api: &mut Module) {
     for (name, result, doc, read) in PROPERTIES {
         getter("Request", name, result, doc).set_into_module(api, move |req: &mut Req| read(&req.0));
     }
+    getter("Request", "decoders", "Targets", "The targets that could decode it, for the prefill leg to look at.")
+        .set_into_module(api, |req: &mut Req| Targets {
+            question: req.0.clone(),
+            members: req.0.decoders.clone().unwrap_or_default(),
+        });
     function("header(req: Request, name: string) -> ?", "A request header, named in any case.").set_into_module(
         api,
         |req: &mut Req, name: &str| {

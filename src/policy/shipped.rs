@@ -1,0 +1,35 @@
+//! The policies that are compiled in, so that an installed binary needs no files.
+
+pub struct Shipped {
+    pub name: &'static str,
+    pub script: &'static str,
+    pub cases: &'static str,
+}
+
+macro_rules! shipped {
+    ($($name:literal),+) => {
+        [$(Shipped {
+            name: $name,
+            script: include_str!(concat!("../../policies/", $name, ".rhai")),
+            cases: include_str!(concat!("../../policies/", $name, ".test.toml")),
+        }),+]
+    };
+}
+
+/// The default comes first.
+pub const SHIPPED: &[Shipped] = &shipped![
+    "cache_aware",
+    "round_robin",
+    "rank_pinned",
+    "least_loaded",
+    "power_of_two",
+    "canary",
+    "tenant_pinned",
+    "long_context",
+    "sticky_sessions",
+    "priority",
+    "fair_share",
+    "same_zone",
+    "skip_short_prefill",
+    "rollout_groups"
+];

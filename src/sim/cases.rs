@@ -1,0 +1,225 @@
+//! A policy's table of cases. Each puts a fleet in a stated condition and asks the real scheduler.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result, bail, ensure};
+use http::{HeaderMap, Method};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::clock::Seconds;
+use crate::config::{Config, Engine, Files, PoolConfig, Role, WorkerConfig};
+use crate::fleet::{Outside, Status, Worker};
+use crate::policy::{Demand, Policy};
+use crate::request::{Block, Prompt, Request, Route, route};
+use crate::scheduler::{Decision, Pool, PoolState};
+
+/// Late enough for any `waited_ms`.
+const NOW: Seconds = 3600.0;
+const DRAWS: usize = 4000;
+/// Five standard deviations of a share over that many draws.
+const TOLERANCE: f64 = 0.04;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Table {
+    /// For the cases that list none.
+    #[serde(default)]
+    targets: Vec<TargetFacts>,
+    #[serde(rename = "case")]
+    pub cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Case {
+    pub name: String,
+    #[serde(default)]
+    params: BTreeMap<String, Value>,
+    #[serde(default)]
+    request: RequestFacts,
+    targets: Option<Vec<TargetFacts>>,
+    expect: Expected,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected an outcome, a list of them in turn, or a table of their shares")]
+enum Expected {
+    One(String),
+    InTurn(Vec<String>),
+    Shares(BTreeMap<String, f64>),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct RequestFacts {
+    path: Option<String>,
+    headers: BTreeMap<String, String>,
+    body: Map<String, Value>,
+    model: Option<String>,
+    rank: Option<i64>,
+    session: Option<String>,
+    tenant: Option<String>,
+    tokens: Option<u32>,
+    shared_tokens: u32,
+    waited_ms: u32,
+    attempt: Option<u32>,
+    queue_length: usize,
+    tenant_inflight: u32,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TargetFacts {
+    name: String,
+    role: Option<Role>,
+    engine: Option<Engine>,
+    rank: Option<u32>,
+    weight: Option<f64>,
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    #[serde(default)]
+    down: bool,
+    inflight: Option<f64>,
+    waiting: Option<f64>,
+    queued_tokens: Option<f64>,
+    active_tokens: Option<f64>,
+    cached_tokens: Option<u32>,
+    kv_usage: Option<f64>,
+}
+
+impl Table {
+    /// Fails with what the script at `script` did instead.
+    pub fn check(&self, case: &Case, script: &str) -> Result<()> {
+        fastrand::seed(0);
+        let targets = case.targets.as_ref().unwrap_or(&self.targets);
+        ensure!(!targets.is_empty(), "the case has no targets");
+        let policy = Policy::load(script, &case.params, &mut Files::default())?;
+        let workers = targets.iter().enumerate().map(TargetFacts::worker).collect();
+        let pool = Pool::new(
+            "test",
+            (&Config::default(), &PoolConfig::default()),
+            policy.into(),
+            workers,
+            PoolState::default(),
+        );
+        let demand = case.request.stage(&pool, targets)?;
+        let decide = || outcome(&pool, &demand, targets);
+
+        let in_turn = match &case.expect {
+            Expected::One(expected) => std::slice::from_ref(expected),
+            Expected::InTurn(expected) => expected,
+            Expected::Shares(shares) => {
+                let seen = (0..DRAWS).map(|_| decide()).collect::<Result<Vec<_>>>()?;
+                for (expected, share) in shares {
+                    let got = seen.iter().filter(|got| matches(got, expected)).count() as f64 / DRAWS as f64;
+                    let tolerance = if share.fract() == 0.0 { 0.0 } else { TOLERANCE };
+                    ensure!(
+                        (got - share).abs() <= tolerance,
+                        "expected `{expected}` for {share} of requests, got {got}"
+                    );
+                }
+                &[]
+            }
+        };
+        ensure!(
+            !in_turn.is_empty() || matches!(&case.expect, Expected::Shares(all) if !all.is_empty()),
+            "it expects nothing"
+        );
+        for (turn, expected) in (1..).zip(in_turn) {
+            let got = decide()?;
+            let which = if in_turn.len() > 1 { format!(" for request {turn}") } else { String::new() };
+            ensure!(matches(&got, expected), "expected `{expected}`{which}, got `{got}`");
+        }
+        Ok(())
+    }
+}
+
+/// `hold` and `reject` match with or without their number.
+fn matches(got: &str, expected: &str) -> bool {
+    let words = |text: &str| text.replace('+', " + ").split_whitespace().map(str::to_lowercase).collect::<Vec<_>>();
+    let (got, expected) = (words(got), words(expected));
+    got == expected || (got.len() == 2 && got[..1] == expected)
+}
+
+fn outcome(pool: &Pool, demand: &Demand, targets: &[TargetFacts]) -> Result<String> {
+    let decision = pool.decide(demand, NOW);
+    if let Some(error) = pool.state.script_errors.last.lock().take() {
+        bail!(error);
+    }
+    Ok(match decision {
+        Decision::Hold { order, .. } => format!("hold {order}"),
+        Decision::Refuse(refusal) => format!("reject {}", refusal.status.as_u16()),
+        Decision::Go(placement) => {
+            let legs = placement.prefill.iter().chain([&placement.main]);
+            legs.map(|lease| &*targets[lease.target().slot].name).collect::<Vec<_>>().join(" + ")
+        }
+    })
+}
+
+impl TargetFacts {
+    fn worker((index, facts): (usize, &Self)) -> Arc<Worker> {
+        let config = WorkerConfig::new(format!("http://target-{index}").parse().expect("a URL"), facts.role);
+        let config =
+            WorkerConfig { dp_start_rank: facts.rank, weight: facts.weight, labels: facts.labels.clone(), ..config };
+        let status = if facts.down { Status::Down("by the case".into()) } else { Status::Up };
+        Arc::new(Worker { status, ..Worker::assumed(config, facts.engine.unwrap_or(Engine::Vllm)) })
+    }
+}
+
+impl RequestFacts {
+    /// Builds the request, and puts the pool in the stated condition.
+    fn stage(&self, pool: &Pool, targets: &[TargetFacts]) -> Result<Demand> {
+        let ends: BTreeSet<_> =
+            targets.iter().filter_map(|facts| facts.cached_tokens).chain([self.shared_tokens]).collect();
+        let longest = ends.last().copied().unwrap_or(0);
+        let blocks: Vec<_> =
+            ends.into_iter().filter(|end| *end > 0).map(|end| Block { hash: end.into(), end }).collect();
+        let prefix = |tokens: u32| &blocks[..blocks.partition_point(|block| block.end <= tokens)];
+        let tokens = self.tokens.unwrap_or(longest.max(100));
+        ensure!(tokens >= longest, "more tokens are cached than the request has");
+
+        let fleet = &pool.state.fleet;
+        for (slot, facts) in targets.iter().enumerate() {
+            let load = &mut fleet.loads.lock().slots[slot];
+            let (requests, tokens) = (facts.inflight.unwrap_or(0.0), facts.queued_tokens.unwrap_or(0.0));
+            (load.outside, load.active_tokens) =
+                (Outside { requests, tokens, at: NOW }, facts.active_tokens.unwrap_or(0.0));
+            (load.reading.waiting, load.reading.kv_usage) =
+                (facts.waiting.unwrap_or(0.0), facts.kv_usage.unwrap_or(0.0));
+            let index = &mut fleet.index.lock();
+            prefix(facts.cached_tokens.unwrap_or(0)).iter().for_each(|block| index.store(slot, block.hash, 1));
+        }
+        if self.shared_tokens > 0 {
+            let holder = targets.iter().position(|facts| facts.cached_tokens >= Some(self.shared_tokens));
+            let holder = holder.context("no target has the shared tokens cached")?;
+            (0..100).for_each(|_| fleet.index.lock().insert(holder, prefix(self.shared_tokens)));
+        }
+        fleet.waiting.store(self.queue_length, Ordering::Relaxed);
+        let tenant = self.tenant.as_deref().map(Arc::<str>::from);
+        fleet.loads.lock().by_tenant.extend(tenant.clone().map(|tenant| (tenant, self.tenant_inflight)));
+
+        let mut body = self.body.clone();
+        let stated = [
+            ("model", self.model.clone().into()),
+            ("routed_dp_rank", self.rank.into()),
+            ("session_id", self.session.clone().into()),
+        ];
+        body.extend(
+            stated.into_iter().filter(|(_, value)| *value != Value::Null).map(|(key, value)| (key.into(), value)),
+        );
+        let headers = self.headers.iter().map(|(name, value)| Ok((name.parse()?, value.parse()?)));
+        let route = self.path.as_ref().map_or(Some(route::CHAT), |path| Route::find(&Method::POST, path));
+        let route = route.context("`path` is not an inference route")?;
+        let request =
+            Request::parse(route, headers.collect::<Result<HeaderMap>>()?, serde_json::to_vec(&body)?.into(), tenant);
+        let request = Request {
+            prompt: Prompt { tokens, blocks }.into(),
+            ..request.map_err(|refusal| anyhow::anyhow!(refusal.message))?
+        };
+        let demand = pool.demand(request.into(), NOW - f64::from(self.waited_ms) / 1e3);
+        Ok(Demand { attempt: self.attempt.unwrap_or(1), ..demand })
+    }
+}

@@ -1,0 +1,272 @@
+//! Runs a trace through the real scheduler and simulated ranks, jumping from each event to the next.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::num::NonZeroU16;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+
+use http::HeaderMap;
+use serde::Serialize;
+use serde_json::json;
+
+use super::rank::{Hardware, Rank, Task};
+use super::trace::Arrival;
+use crate::clock::Seconds;
+use crate::config::{Config, Engine, PoolConfig, Role, WorkerConfig};
+use crate::error::Diagnostic;
+use crate::fleet::{Lease, Worker};
+use crate::policy::Policy;
+use crate::request::{Request, route};
+use crate::scheduler::{Outcome, Placement, Pool, PoolState, Ticket};
+
+#[derive(Clone, clap::Args)]
+pub struct Layout {
+    /// Simulated workers.
+    #[arg(long, value_name = "N", default_value = "8")]
+    pub workers: NonZeroU16,
+    /// Data-parallel ranks of each.
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub dp: NonZeroU16,
+    /// How many of the workers only prefill. The rest then only decode.
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub prefill: u16,
+    #[command(flatten)]
+    pub hardware: Hardware,
+}
+
+/// In simulated seconds.
+#[derive(Serialize)]
+pub struct Figures {
+    pub policy: String,
+    pub rate: f64,
+    pub requests: usize,
+    /// Requests that were refused.
+    pub errors: usize,
+    pub script_errors: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_script_error: Option<Diagnostic>,
+    pub ttft_mean: Seconds,
+    pub ttft_p50: Seconds,
+    pub ttft_p90: Seconds,
+    pub ttft_p99: Seconds,
+    pub total_mean: Seconds,
+    pub hit_rate: f64,
+}
+
+impl Layout {
+    pub fn pool(&self, policy: Arc<Policy>) -> Arc<Pool> {
+        let worker = |index: u16| {
+            let role = (self.prefill > 0).then_some(if index < self.prefill { Role::Prefill } else { Role::Decode });
+            let config = WorkerConfig::new(format!("http://worker-{index}").parse().expect("a URL"), role);
+            let config = WorkerConfig { dp_size: Some(self.dp), kv_tokens: Some(self.hardware.kv_tokens), ..config };
+            // vLLM, since it also allows `skip`.
+            Arc::new(Worker::assumed(config, Engine::Vllm))
+        };
+        let workers = (0..self.workers.get()).map(worker).collect();
+        Pool::new("replay", (&Config::default(), &PoolConfig::default()), policy, workers, PoolState::default())
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    /// The rank in this slot ends a step.
+    Step(usize),
+    Arrival(usize),
+    Tick,
+    HealthCheck,
+}
+
+/// One leg of a request, as a rank holds it.
+struct Leg {
+    request: usize,
+    lease: Option<Lease>,
+    /// The decode leg, while this one prefills.
+    next: Option<Lease>,
+}
+
+struct Replay<'a> {
+    arrivals: &'a [Arrival],
+    rate: f64,
+    pool: Arc<Pool>,
+    now: Seconds,
+    /// By the bits of their times, which sort as the times do.
+    events: BinaryHeap<Reverse<(u64, Event)>>,
+    /// By slot, each with whether a step is under way.
+    ranks: Vec<(Rank<Leg>, bool)>,
+    tickets: Vec<Option<Ticket>>,
+    outcomes: (mpsc::Sender<(usize, Outcome)>, mpsc::Receiver<(usize, Outcome)>),
+    is_ticking: bool,
+    is_checking: bool,
+    first_tokens: Vec<Seconds>,
+    total_time: Seconds,
+    cached_tokens: u64,
+    prompt_tokens: u64,
+}
+
+/// `progress` is called for each arrival.
+pub fn run(arrivals: &[Arrival], layout: &Layout, policy: Arc<Policy>, rate: f64, progress: impl Fn()) -> Figures {
+    fastrand::seed(0);
+    let pool = layout.pool(policy);
+    let mut replay = Replay {
+        ranks: pool.targets.iter().map(|_| (Rank::new(layout.hardware), false)).collect(),
+        tickets: arrivals.iter().map(|_| None).collect(),
+        outcomes: mpsc::channel(),
+        events: BinaryHeap::new(),
+        first_tokens: Vec::new(),
+        now: 0.0,
+        is_ticking: false,
+        is_checking: false,
+        total_time: 0.0,
+        cached_tokens: 0,
+        prompt_tokens: 0,
+        arrivals,
+        rate,
+        pool,
+    };
+    replay.schedule(0.0, Event::Arrival(0));
+    while let Some(Reverse((time, event))) = replay.events.pop() {
+        replay.now = f64::from_bits(time);
+        let is_change = match event {
+            Event::Step(slot) => replay.finish_step(slot),
+            Event::Arrival(request) => {
+                progress();
+                replay.arrive(request)
+            }
+            Event::Tick => std::mem::take(&mut replay.is_ticking),
+            Event::HealthCheck => replay.check_health(),
+        };
+        if is_change && replay.pool.state.waiting() > 0 {
+            replay.pass();
+        }
+    }
+    replay.figures()
+}
+
+impl Replay<'_> {
+    fn schedule(&mut self, at: Seconds, event: Event) {
+        self.events.push(Reverse((at.to_bits(), event)));
+    }
+
+    fn arrive(&mut self, index: usize) -> bool {
+        if let Some(next) = self.arrivals.get(index + 1) {
+            self.schedule(next.at / self.rate, Event::Arrival(index + 1));
+        }
+        if !std::mem::replace(&mut self.is_checking, true) {
+            self.schedule(self.now, Event::HealthCheck);
+        }
+        let Arrival { prompt, output, stream, session, tenant, .. } = &self.arrivals[index];
+        let body = json!({"max_tokens": output, "stream": stream, "session_id": session.map(|id| id.to_string())});
+        let request =
+            Request::parse(route::CHAT, HeaderMap::new(), body.to_string().into(), tenant.as_deref().map(Into::into));
+        let request = Request { prompt: prompt.clone().into(), ..request.expect("a valid request") };
+        let demand = self.pool.demand(request.into(), self.now);
+        match self.pool.submit(&demand, self.now) {
+            Some(outcome) => self.dispatch(index, outcome),
+            None => {
+                let outcomes = self.outcomes.0.clone();
+                let deliver = Box::new(move |outcome| _ = outcomes.send((index, outcome)));
+                self.tickets[index] = Some(self.pool.wait(demand, self.now, deliver));
+            }
+        }
+        true
+    }
+
+    fn pass(&mut self) {
+        if let Some(tick) = self.pool.pass(self.now).filter(|_| !std::mem::replace(&mut self.is_ticking, true)) {
+            self.schedule(self.now + tick, Event::Tick);
+        }
+        while let Ok((index, outcome)) = self.outcomes.1.try_recv() {
+            self.dispatch(index, outcome);
+        }
+    }
+
+    fn dispatch(&mut self, request: usize, outcome: Outcome) {
+        let Ok(Placement { prefill, main }) = outcome else { return };
+        let Arrival { prompt, output, .. } = &self.arrivals[request];
+        self.submit(match prefill {
+            Some(prefill) => Task::new(Leg { request, lease: Some(prefill), next: Some(main) }, prompt.clone(), 1),
+            None => Task::new(Leg { request, lease: Some(main), next: None }, prompt.clone(), *output),
+        });
+    }
+
+    fn submit(&mut self, task: Task<Leg>) {
+        let slot = task.owner.lease.as_ref().expect("a new leg has its lease").target().slot;
+        self.ranks[slot].0.submit(task);
+        if !self.ranks[slot].1 {
+            self.start_step(slot);
+        }
+    }
+
+    fn start_step(&mut self, slot: usize) {
+        let step = self.ranks[slot].0.start_step();
+        self.ranks[slot].1 = step.is_some();
+        step.into_iter().for_each(|step| self.schedule(self.now + step, Event::Step(slot)));
+    }
+
+    /// Says whether the gateway saw any load change.
+    fn finish_step(&mut self, slot: usize) -> bool {
+        let (now, mut is_change, mut transfers) = (self.now, false, Vec::new());
+        self.ranks[slot].0.finish_step(|task| {
+            let (is_first, is_last) = (task.generated == 1, task.is_done());
+            let Some(lease) = task.owner.lease.as_mut().filter(|_| is_first || is_last) else { return true };
+            let (request, arrival) = (task.owner.request, &self.arrivals[task.owner.request]);
+            let waited = now - arrival.at / self.rate;
+            if is_first && !task.is_transferred {
+                self.cached_tokens += u64::from(task.cached);
+            }
+            if is_first && arrival.stream {
+                lease.first_token(now);
+            }
+            if let Some(decode) = task.owner.next.take() {
+                let leg = Leg { request, lease: Some(decode), next: None };
+                transfers.push(Task::new(leg, std::mem::take(&mut task.prompt), arrival.output).transferred());
+            } else {
+                self.first_tokens.extend(is_first.then_some(waited));
+                self.prompt_tokens += if is_first { arrival.prompt.tokens.into() } else { 0 };
+                self.total_time += if is_last { waited } else { 0.0 };
+            }
+            task.owner
+                .lease
+                .take_if(|_| is_last)
+                .into_iter()
+                .for_each(|lease| lease.complete(now, task.generated.into()));
+            is_change = true;
+            true
+        });
+        self.start_step(slot);
+        transfers.into_iter().for_each(|task| self.submit(task));
+        is_change
+    }
+
+    fn check_health(&mut self) -> bool {
+        for (load, (rank, _)) in self.pool.state.fleet.loads.lock().slots.iter_mut().zip(&self.ranks) {
+            load.reconcile(load.mark(), rank.reading(), self.now);
+        }
+        self.is_checking = self.ranks.iter().any(|(_, is_busy)| *is_busy) || self.pool.state.waiting() > 0;
+        if self.is_checking {
+            self.schedule(self.now + Config::default().health.interval.as_seconds(), Event::HealthCheck);
+        }
+        true
+    }
+
+    fn figures(mut self) -> Figures {
+        self.first_tokens.sort_by(f64::total_cmp);
+        let (answered, errors) = (self.first_tokens.len() as f64, &self.pool.state.script_errors);
+        let quantile = |q: f64| self.first_tokens.get((q * answered) as usize).copied().unwrap_or(f64::NAN);
+        Figures {
+            policy: self.pool.policy.name.clone(),
+            rate: self.rate,
+            requests: self.arrivals.len(),
+            errors: self.arrivals.len() - self.first_tokens.len(),
+            script_errors: errors.count.load(Ordering::Relaxed),
+            last_script_error: errors.last.lock().clone(),
+            ttft_mean: self.first_tokens.iter().sum::<f64>() / answered,
+            ttft_p50: quantile(0.5),
+            ttft_p90: quantile(0.9),
+            ttft_p99: quantile(0.99),
+            total_mean: self.total_time / answered,
+            hit_rate: self.cached_tokens as f64 / self.prompt_tokens.max(1) as f64,
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Traces: a JSON line for each request, in Mooncake's format or in the one that the gateway records.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Seconds;
+use crate::error::Diagnostic;
+use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher, Request};
+
+const VERSION: u32 = 1;
+/// Beyond any model's context, and a bound on the work that one line can cause.
+const MAX_TOKENS: u32 = 20_000_000;
+
+#[derive(Serialize, Deserialize)]
+pub struct Line {
+    /// Absent in Mooncake's format.
+    #[serde(default)]
+    pub version: u32,
+    /// Milliseconds, from any start.
+    pub timestamp: f64,
+    pub input_length: u32,
+    pub output_length: u32,
+    /// Mooncake's: an id for each block of the prompt.
+    #[serde(default, skip_serializing)]
+    hash_ids: Vec<u64>,
+    /// Ours: a hash for each prefix, with its length in tokens.
+    #[serde(default)]
+    prefixes: Vec<(u64, u32)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stream: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    session: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<String>,
+}
+
+pub struct Arrival {
+    /// From the first.
+    pub at: Seconds,
+    pub prompt: Prompt,
+    pub output: u32,
+    pub stream: bool,
+    pub session: Option<u64>,
+    pub tenant: Option<String>,
+}
+
+impl Line {
+    /// A request with no text left. Its hashes are keyed by a secret of this process, so a guess cannot be checked.
+    pub fn of(request: &Request, timestamp: f64) -> Self {
+        static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        // Short enough to survive tools that read numbers as floats.
+        let disguise = |hash: u64| hash >> 11;
+        let prompt = request.prompt();
+        Self {
+            version: VERSION,
+            timestamp,
+            input_length: prompt.tokens,
+            output_length: 1,
+            hash_ids: Vec::new(),
+            prefixes: prompt.blocks.iter().map(|block| (disguise(SECRET.hash_one(block.hash)), block.end)).collect(),
+            stream: Some(request.stream),
+            session: request.session().map(|session| disguise(SECRET.hash_one(session))),
+            tenant: request.tenant.as_deref().map(Into::into),
+        }
+    }
+
+    fn into_arrival(self, block_tokens: u32) -> Result<Arrival, String> {
+        if self.input_length.max(self.output_length) > MAX_TOKENS {
+            return Err(format!("a length is over {MAX_TOKENS} tokens"));
+        }
+        let blocks = match self.version {
+            0 => self.blocks_from_ids(block_tokens)?,
+            VERSION => self.prefixes.iter().map(|&(hash, end)| Block { hash, end }).collect(),
+            newer => return Err(format!("version {newer} of the format needs a newer shunter")),
+        };
+        if !blocks.iter().map(|block| block.end).chain([self.input_length]).is_sorted() {
+            return Err("the prefixes do not grow towards `input_length`".into());
+        }
+        let prompt = Prompt { tokens: self.input_length, blocks };
+        let Self { timestamp, output_length: output, stream, session, tenant, .. } = self;
+        Ok(Arrival { at: timestamp / 1e3, prompt, output, stream: stream.unwrap_or(true), session, tenant })
+    }
+
+    /// Stands in text for each id, so that the prompt is cut into blocks just as a live one would be.
+    fn blocks_from_ids(&self, block_tokens: u32) -> Result<Vec<Block>, String> {
+        if self.hash_ids.len() < (self.input_length / block_tokens) as usize {
+            let (ids, tokens) = (self.hash_ids.len(), self.input_length);
+            return Err(format!("{ids} `hash_ids` are too few for {tokens} tokens in blocks of {block_tokens}"));
+        }
+        let (mut hasher, mut left) = (PromptHasher::new(0), self.input_length);
+        for id in &self.hash_ids {
+            let bytes = left.min(block_tokens) as usize * BYTES_PER_TOKEN;
+            hasher.push(&id.to_le_bytes().repeat(bytes.div_ceil(8))[..bytes]);
+            left = left.saturating_sub(block_tokens);
+        }
+        Ok(hasher.finish().blocks)
+    }
+}
+
+/// The arrivals in order of time. A Mooncake id stands for `block_tokens` tokens.
+pub fn parse(file: &str, text: &str, block_tokens: u32) -> Result<Vec<Arrival>, Diagnostic> {
+    let mut arrivals = Vec::new();
+    for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+        let at =
+            |column, message: &str| Diagnostic { position: Some((number, column)), ..Diagnostic::new(file, message) };
+        let line: Line = serde_json::from_str(line)
+            .map_err(|error| at(error.column(), error.to_string().split(" at line ").next().unwrap_or_default()))?;
+        arrivals.push(line.into_arrival(block_tokens).map_err(|message| at(1, &message))?);
+    }
+    // The gateway writes each line when its request ends.
+    arrivals.sort_by(|a, b| a.at.total_cmp(&b.at));
+    let start = arrivals.first().ok_or_else(|| Diagnostic::new(file, "the trace has no request"))?.at;
+    arrivals.iter_mut().for_each(|arrival| arrival.at -= start);
+    Ok(arrivals)
+}
