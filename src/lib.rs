@@ -16,5 +16,6 @@ pub mod request;
 pub mod scheduler;
 pub mod server;
 pub mod sim;
+pub mod telemetry;
 mod throttle;
 pub mod upstream;

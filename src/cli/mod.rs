@@ -2,11 +2,14 @@
 
 mod check;
 mod demo;
+mod describe;
 mod init;
+mod logging;
 mod replay;
 mod serve;
 mod test;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -27,13 +30,18 @@ pub enum Command {
     Test(test::Options),
     /// Compare policies on a trace, in virtual time.
     Replay(replay::Options),
+    /// Print the config's JSON Schema, for editors.
+    Schema,
+    /// Print a shell's completion script.
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder.
+    #[command(hide = true)]
+    Man { dir: PathBuf },
 }
 
 pub fn main() -> ExitCode {
     let command = Command::parse();
-    // Pingora's own lines are left out, as clients can provoke them and some quote what was sent.
-    let filter = env_logger::Env::new().filter_or("SHUNTER_LOG", "off,shunter=info");
-    env_logger::Builder::from_env(filter).format_target(false).init();
+    logging::init();
     let outcome = match command {
         Command::Serve(options) => serve::run(options),
         Command::Demo(options) => demo::run(options),
@@ -41,6 +49,9 @@ pub fn main() -> ExitCode {
         Command::Replay(options) => replay::run(options),
         Command::Init(options) => init::run(&options),
         Command::Check(options) => check::run(&options),
+        Command::Schema => describe::schema(),
+        Command::Completions { shell } => describe::completions(shell),
+        Command::Man { dir } => describe::man(&dir),
     };
     outcome.map_or_else(
         |error| {

@@ -3,6 +3,7 @@
 mod files;
 mod parse;
 mod pool;
+mod telemetry;
 mod values;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 pub use files::Files;
 pub use parse::{Mistake, Source};
 pub use pool::{Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
+pub use telemetry::{OtlpConfig, TelemetryConfig};
 pub use values::{Period, Secret, Secrets, Size, WorkerUrl, parse_address};
 
 /// A shunter gateway's configuration.
@@ -30,6 +32,7 @@ pub struct Config {
     pub timeouts: Timeouts,
     pub retries: Retries,
     pub health: Health,
+    pub telemetry: TelemetryConfig,
 }
 
 /// The only table that needs a restart.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::de::{DeserializeOwned, Error, IntoDeserializer};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use url::Url;
 
 use super::Files;
@@ -39,6 +39,13 @@ impl TryFrom<String> for Period {
     }
 }
 
+/// For the defaults in the schema.
+impl Serialize for Period {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl fmt::Display for Period {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         humantime::format_duration(self.0).fmt(f)
@@ -46,7 +53,7 @@ impl fmt::Display for Period {
 }
 
 /// A number of bytes, or text such as "64MiB".
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[schemars(extend("type" = ["string", "integer"]))]
 pub struct Size(#[schemars(with = "String")] bytesize::ByteSize);
 

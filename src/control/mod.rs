@@ -29,6 +29,7 @@ use crate::error::Diagnostic;
 use crate::fleet::Worker;
 use crate::metrics::PoolMetrics;
 use crate::scheduler::{Pool, PoolState};
+use crate::telemetry::Telemetry;
 use crate::upstream::Dialer;
 
 /// What the listeners share with the tasks behind them.
@@ -37,6 +38,7 @@ pub struct Gateway {
     pub reloads: Mutex<Reloads>,
     /// For requests that reach no pool.
     pub unrouted: Arc<PoolMetrics>,
+    pub telemetry: Telemetry,
     /// Set once the process has been told to stop.
     pub stopping: AtomicBool,
     topology_changed: Notify,
@@ -64,6 +66,7 @@ pub fn start(origin: Origin, files: Files, settings: Settings) -> std::io::Resul
         snapshot: ArcSwap::from_pointee(Snapshot::new(settings.clone(), Vec::new())),
         reloads: Mutex::default(),
         unrouted: PoolMetrics::new("").into(),
+        telemetry: Telemetry::start(),
         stopping: AtomicBool::new(false),
         topology_changed: Notify::new(),
     });

@@ -14,6 +14,7 @@ use crate::config::{Config, Files, Mistake, Secret, Source, Tls};
 use crate::error::Diagnostic;
 use crate::policy::Policy;
 use crate::scheduler::try_out;
+use crate::telemetry::Destinations;
 
 pub const ADMIN_TOKEN_VARIABLE: &str = "SHUNTER_ADMIN_TOKEN";
 
@@ -37,6 +38,7 @@ pub struct Settings {
     pub admin_token: Option<String>,
     pub certificate: Option<Arc<CertifiedKey>>,
     pub worker_ca: Option<PathBuf>,
+    pub destinations: Option<Arc<Destinations>>,
     /// The file's `[server]` differs from the one in force.
     pub needs_restart: bool,
 }
@@ -118,7 +120,18 @@ impl Settings {
         let worker_ca = config.server.worker_ca.as_ref().map(|path| authorities(path, files));
         let worker_ca = worker_ca.transpose().map_err(|error| Mistake::new(&["server", "worker_ca"], error))?;
         let tenants = tenants(&config, files, running)?;
-        Ok(Self { config, policies, worker_keys, tenants, admin_token, certificate, worker_ca, needs_restart: false })
+        let destinations = Destinations::new(&config.telemetry, files)?;
+        Ok(Self {
+            config,
+            policies,
+            worker_keys,
+            tenants,
+            admin_token,
+            certificate,
+            worker_ca,
+            destinations,
+            needs_restart: false,
+        })
     }
 }
 

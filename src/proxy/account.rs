@@ -7,6 +7,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::Usage;
 use super::headers::REQUEST_ID;
+use super::report::Arrival;
 use crate::clock::{self, Seconds};
 use crate::control::{Gateway, ServedPool};
 use crate::fleet::Target;
@@ -43,6 +44,7 @@ pub struct Record {
     pub status: StatusCode,
     /// Why the gateway refused or cut it.
     pub cause: Option<&'static str>,
+    pub(super) arrival: Option<Box<Arrival>>,
 }
 
 /// No more of a snapshot than this is kept alive by an open stream.
@@ -72,6 +74,7 @@ impl Record {
             first_token: None,
             status: StatusCode::OK,
             cause: None,
+            arrival: None,
         }
     }
 
@@ -96,6 +99,7 @@ impl Record {
 
     pub(super) fn account(&self, gateway: &Gateway) {
         let Some(route) = self.route else { return };
+        self.arrival.iter().for_each(|arrival| arrival.report(self, route, &gateway.telemetry));
         let metrics = self.pool.as_ref().map_or(&gateway.unrouted, |pool| &pool.metrics);
         metrics.requests.with_label_values(&[route, self.status.as_str()]).inc();
         self.cause.inspect(|cause| metrics.errors.with_label_values(&[cause]).inc());

@@ -7,6 +7,7 @@ use http::header::{AUTHORIZATION, CONTENT_ENCODING};
 use http::{HeaderMap, Method, StatusCode};
 use pingora_proxy::Session;
 
+use super::report::Arrival;
 use super::{Context, Proxy, body};
 use crate::control::{Settings, Tenant};
 use crate::error::{Refusal, excerpt};
@@ -71,6 +72,7 @@ impl Proxy {
         let keep_alive = session.get_keepalive().filter(|_| !is_stopping).map(|_| KEEP_ALIVE_SECONDS);
         session.set_keepalive(keep_alive);
 
+        context.record.arrival = settings.destinations.as_ref().map(|to| Arrival::note(session, to));
         let head = session.req_header();
         context.record.adopt_id(&head.headers);
         context.purpose = purpose(&head.method, head.uri.path(), settings)?;

@@ -8,6 +8,7 @@ mod headers;
 mod legs;
 mod passthrough;
 mod relay;
+mod report;
 mod respond;
 mod stored;
 mod watcher;

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pingora::apps::{HttpServerOptions, ServerApp};
-use pingora::protocols::Stream;
 use pingora::protocols::http::v2::server::default_h2_options;
+use pingora::protocols::{ALPN, Stream};
 use pingora::server::ShutdownWatch;
 use pingora::server::configuration::ServerConf;
 use pingora_proxy::{HttpProxy, http_proxy};
+use tokio_util::task::TaskTracker;
 
 use crate::control::Gateway;
 use crate::proxy::Proxy;
@@ -23,10 +24,11 @@ const H2_STREAMS: u32 = 1024;
 pub struct Front {
     negotiated: Arc<HttpProxy<Proxy>>,
     cleartext_h2: Arc<HttpProxy<Proxy>>,
+    http2: TaskTracker,
 }
 
 impl Front {
-    pub fn new(gateway: &Arc<Gateway>) -> Self {
+    pub fn new(gateway: &Arc<Gateway>, http2: &TaskTracker) -> Self {
         let snapshot = gateway.snapshot.load();
         let ca_file = snapshot.settings.worker_ca.as_ref().map(|path| path.display().to_string());
         let conf = Arc::new(ServerConf { ca_file, max_retries: 1, ..ServerConf::default() });
@@ -40,16 +42,19 @@ impl Front {
             (app.server_options, app.h2_options) = (Some(options), Some(h2));
             Arc::new(app)
         };
-        Self { negotiated: build(false), cleartext_h2: build(true) }
+        Self { negotiated: build(false), cleartext_h2: build(true), http2: http2.clone() }
     }
 }
 
+/// Pingora's `cleanup` is not passed on: it drops connections that await a request, which may be on its way.
 #[async_trait]
 impl ServerApp for Front {
     async fn process_new(self: &Arc<Self>, mut stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
         let mut start = [0; 4];
         tokio::time::timeout(IDLE, stream.try_peek(&mut start)).await.ok()?.ok()?;
-        let app = if start == *b"PRI " { &self.cleartext_h2 } else { &self.negotiated };
+        let is_cleartext_h2 = start == *b"PRI ";
+        let _tracked = (is_cleartext_h2 || stream.selected_alpn_proto() == Some(ALPN::H2)).then(|| self.http2.token());
+        let app = if is_cleartext_h2 { &self.cleartext_h2 } else { &self.negotiated };
         app.process_new(stream, shutdown).await
     }
 }

@@ -1,29 +1,31 @@
-//! The process: its listeners, its threads, and how it stops.
+//! The process: its threads, its signals, and its life from start to stop or upgrade.
 
+mod drain;
 mod front;
+mod listen;
+mod systemd;
+mod upgrade;
 
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::IntoRawFd;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use pingora::apps::ServerApp;
-use pingora::listeners::tls::TlsSettings;
-use pingora::listeners::{L4BufferSettings, ListenerConfig};
-use pingora::server::{Fds, ShutdownWatch};
-use pingora::services::Service as _;
-use pingora::services::listening::Service;
+use anyhow::Result;
+use futures::future::OptionFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustls::server::{ClientHello, ResolvesServerCert};
-use rustls::sign::CertifiedKey;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use self::drain::Connections;
 use self::front::Front;
+use self::upgrade::{Listeners, Predecessor};
 use crate::admin::Admin;
 use crate::control::{self, Gateway, Origin};
-use crate::proxy;
+use crate::proxy::open_requests;
+
+/// How long readiness waits for workers that neither answer nor refuse.
+const FIRST_PROBES: Duration = Duration::from_secs(10);
 
 /// Where the process listens, with any port 0 filled in.
 pub struct Addresses {
@@ -33,104 +35,122 @@ pub struct Addresses {
 
 /// Serves until told to stop. `on_start` runs within the runtime once both listeners are open.
 pub fn run(origin: Origin, on_start: impl FnOnce(&Addresses)) -> Result<()> {
+    let (predecessor, inherited) = Predecessor::find()?.unzip();
     let (files, settings) = origin.load(None);
     let settings = settings?;
-    let server = settings.config.server.clone();
-    // Bound here, since Pingora would retry a busy port for half a minute and then carry on deaf.
-    let bind = |address| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
-    let (main, admin) = (bind(server.listen)?, bind(server.admin)?);
-    let addresses = Addresses { listen: main.local_addr()?, admin: admin.local_addr()? };
+    let server = &settings.config.server;
+    let [main, admin] = inherited.map(|sockets| sockets.map(Some)).unwrap_or_default();
+    let listeners = [listen::bind(server.listen, main)?, listen::bind(server.admin, admin)?];
     // Each stream takes two descriptors, and a shell's usual limit is 1,024.
     let limit = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
-    let mut builder = match server.threads.map_or_else(std::thread::available_parallelism, Ok)?.get() {
-        1 => tokio::runtime::Builder::new_current_thread(),
-        threads => {
-            let mut builder = tokio::runtime::Builder::new_multi_thread();
-            builder.worker_threads(threads);
-            builder
-        }
-    };
-    let runtime = builder.enable_all().build()?;
+    let runtime = runtime(server.threads)?;
     let outcome = runtime.block_on(async {
-        let [mut hangup, mut terminate, mut interrupt] =
-            [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        let (mut hangup, mut interrupt) = (signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?);
+        let (terminate, upgrade) = (signal(SignalKind::terminate())?, signal(SignalKind::user_defined2())?);
         let (gateway, reread) = control::start(origin, files, settings)?;
-        let (_close, closing) = tokio::sync::watch::channel(false);
-        let tls = server.tls.is_some().then(|| tls(&gateway)).transpose()?;
-        listen(Front::new(&gateway), main, tls, closing.clone())?;
-        listen(Admin::new(&gateway), admin, None, closing)?;
-        let scheme = if server.tls.is_some() { "https" } else { "http" };
-        log::info!("listening on {scheme}://{}, admin on http://{}", addresses.listen, addresses.admin);
-        on_start(&addresses);
-
-        loop {
-            tokio::select! {
-                _ = hangup.recv() => reread.try_send(()).unwrap_or_default(),
-                _ = terminate.recv() => break,
-                _ = interrupt.recv() => return Ok(()),
+        tokio::spawn(async move {
+            while hangup.recv().await.is_some() {
+                _ = reread.try_send(());
             }
-        }
-        tokio::select! {
-            () = drain(&gateway) => {}
-            _ = interrupt.recv() => {}
-        }
-        Ok(())
+        });
+        let life = async {
+            let connections = start(&gateway, &listeners, predecessor.as_ref(), on_start).await?;
+            serve(&gateway, listeners, connections, terminate, upgrade).await;
+            // When a service's main process exits, systemd kills the rest, with whatever streams they still have.
+            OptionFuture::from(predecessor.map(Predecessor::exited)).await;
+            Ok(())
+        };
+        let outcome = tokio::select! {
+            outcome = life => outcome,
+            _ = interrupt.recv() => Ok(()),
+        };
+        gateway.telemetry.flush().await;
+        outcome
     });
     runtime.shutdown_background();
     outcome
 }
 
-fn listen<A>(app: A, socket: TcpListener, tls: Option<TlsSettings>, closing: ShutdownWatch) -> Result<()>
-where
-    A: ServerApp + Send + Sync + 'static,
-{
-    let address = socket.local_addr()?.to_string();
-    socket.set_nonblocking(true)?;
-    let mut sockets = Fds::new();
-    sockets.add(address.clone(), socket.into_raw_fd());
-    // Pingora's HTTP and TLS layers have read buffers of their own, so the socket's 64 KiB would only add a copy.
-    let listener = ListenerConfig::tcp(&address).l4_buffer(L4BufferSettings::default().read(0));
-    let mut service = Service::new(address, app);
-    service.add_listener(tls.into_iter().fold(listener, ListenerConfig::tls));
-    tokio::spawn(async move { service.start_service(Some(Arc::new(sockets.into())), closing, 1).await });
-    Ok(())
+fn runtime(threads: Option<NonZeroUsize>) -> std::io::Result<Runtime> {
+    match threads.map_or_else(std::thread::available_parallelism, Ok)?.get() {
+        1 => Builder::new_current_thread().enable_all().build(),
+        threads => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+    }
 }
 
-/// Refuses new requests and waits for the open ones.
-async fn drain(gateway: &Gateway) {
-    gateway.stopping.store(true, Ordering::Relaxed);
-    log::info!("stopping once {} open requests have ended", proxy::open_requests());
-    let ended = async {
-        while proxy::open_requests() > 0 {
-            tokio::time::sleep(Duration::from_millis(20)).await;
+/// Begins to accept connections: at once, or in an upgrade once this process can serve them as well as the old one.
+async fn start(
+    gateway: &Arc<Gateway>,
+    [main, admin]: &Listeners,
+    predecessor: Option<&Predecessor>,
+    on_start: impl FnOnce(&Addresses),
+) -> Result<Connections> {
+    let addresses = Addresses { listen: main.local_addr()?, admin: admin.local_addr()? };
+    let connections = Connections::default();
+    let has_tls = gateway.snapshot.load().settings.certificate.is_some();
+    let (front, tls) = (Front::new(gateway, &connections.http2), has_tls.then(|| listen::tls(gateway)).transpose()?);
+    let main = listen::service(front, main, tls, connections.closing.subscribe())?;
+    let admin = listen::service(Admin::new(gateway), admin, None, connections.closing.subscribe())?;
+    if let Some(predecessor) = predecessor {
+        probed(gateway).await;
+        predecessor.relieve()?;
+    }
+    tokio::spawn(futures::future::join(main, admin));
+    let scheme = if has_tls { "https" } else { "http" };
+    log::info!("listening on {scheme}://{}, admin on http://{}", addresses.listen, addresses.admin);
+    on_start(&addresses);
+    Ok(connections)
+}
+
+/// Ends once the process has been stopped or replaced, and its clients are done.
+async fn serve(
+    gateway: &Arc<Gateway>,
+    listeners: Listeners,
+    connections: Connections,
+    mut terminate: Signal,
+    upgrade: Signal,
+) {
+    let supervision = tokio::spawn(systemd::supervise(gateway.clone()));
+    let successor = tokio::select! {
+        pid = replaced(listeners, upgrade) => Some(pid),
+        _ = terminate.recv() => None,
+    };
+    let drained = async {
+        if let Some(pid) = successor {
+            supervision.abort();
+            log::info!("process {pid} has taken over; this one ends with its {} open requests", open_requests());
+            connections.retire().await;
+        } else {
+            systemd::stopping();
+            connections.stop(gateway).await;
         }
     };
     let limit = gateway.snapshot.load().settings.config.timeouts.drain;
-    if tokio::time::timeout(limit.0, ended).await.is_err() {
-        log::warn!("cutting {} requests that are still open after {limit}", proxy::open_requests());
+    if tokio::time::timeout(limit.0, drained).await.is_err() {
+        log::warn!("cutting {} requests that are still open after {limit}", open_requests());
     }
 }
 
-fn tls(gateway: &Arc<Gateway>) -> Result<TlsSettings> {
-    let mut settings = TlsSettings::intermediate("", "")?;
-    settings.set_cert_resolver(Arc::new(CurrentCertificate(gateway.clone())));
-    settings.enable_h2();
-    Ok(settings)
-}
-
-/// Gives each handshake the certificate of the current snapshot.
-struct CurrentCertificate(Arc<Gateway>);
-
-impl ResolvesServerCert for CurrentCertificate {
-    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        self.0.snapshot.load().settings.certificate.clone()
+/// Tries an upgrade at each signal, until one works.
+async fn replaced(listeners: Listeners, mut signal: Signal) -> u32 {
+    loop {
+        signal.recv().await;
+        log::info!("upgrading");
+        match upgrade::hand_over(&listeners).await {
+            Ok(pid) => return pid,
+            Err(error) => log::error!("the upgrade failed, and this process goes on: {error:#}"),
+        }
     }
 }
 
-impl std::fmt::Debug for CurrentCertificate {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("CurrentCertificate")
-    }
+/// Waits until every worker has been found up or down.
+async fn probed(gateway: &Gateway) {
+    let all_known = async {
+        while gateway.snapshot.load().pools.iter().any(|served| served.pool.is_probing()) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
 }

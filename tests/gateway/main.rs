@@ -2,4 +2,6 @@
 
 mod support;
 
+mod lifecycle;
 mod protocols;
+mod telemetry;

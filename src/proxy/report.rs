@@ -1,0 +1,68 @@
+//! A request's entry for the access log and its span.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use pingora_proxy::Session;
+
+use super::Record;
+use crate::clock::{self, Seconds};
+use crate::fleet::Target;
+use crate::telemetry::{Destinations, Entry, Telemetry, Trace};
+
+/// What is noted of a request as it arrives, if it is to be reported.
+pub struct Arrival {
+    destinations: Arc<Destinations>,
+    time: SystemTime,
+    trace: Option<Trace>,
+    client: Option<IpAddr>,
+    method: &'static str,
+}
+
+impl Arrival {
+    pub fn note(session: &mut Session, destinations: &Arc<Destinations>) -> Box<Self> {
+        let known = ["POST", "GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS"];
+        Box::new(Self {
+            destinations: destinations.clone(),
+            time: SystemTime::now(),
+            trace: Trace::join(session.req_header_mut(), destinations),
+            client: session.client_addr().and_then(|address| address.as_inet()).map(|address| address.ip()),
+            method: known.into_iter().find(|name| session.req_header().method == *name).unwrap_or("_OTHER"),
+        })
+    }
+
+    pub fn report(&self, record: &Record, route: &'static str, telemetry: &Telemetry) {
+        let ms = |seconds: Seconds| (seconds * 1e6).round() / 1e3;
+        let place = |target: &Target| (target.worker.url().to_owned(), target.rank());
+        let (worker, rank) = record.target.as_ref().map(place).unzip();
+        let (prefill_worker, prefill_rank) = record.prefill.as_ref().map(place).unzip();
+        let (pool, policy) = record.pool.as_ref().map(|pool| (pool.name.clone(), pool.policy.name.clone())).unzip();
+        let entry = Entry {
+            time: self.time,
+            request_id: String::from_utf8_lossy(record.id.as_bytes()).into(),
+            trace: self.trace,
+            client: self.client,
+            tenant: record.tenant.clone(),
+            method: self.method,
+            route,
+            status: record.status.as_u16(),
+            cause: record.cause,
+            pool,
+            policy,
+            worker,
+            rank,
+            prefill_worker,
+            prefill_rank,
+            attempts: record.attempts,
+            queue_ms: ms(record.queued),
+            first_token_ms: record.first_token.map(|at| ms(at - record.started)),
+            duration_ms: ms(clock::now() - record.started),
+            prompt_tokens: record.usage.prompt,
+            cached_tokens: record.usage.cached,
+            predicted_cached_tokens: record.predicted.1,
+            output_tokens: record.usage.output,
+        };
+        telemetry.report(&self.destinations, entry);
+    }
+}

@@ -1,0 +1,100 @@
+//! Reports of single requests: the access log and OTLP spans. No request ever waits for either.
+
+mod access_log;
+mod otlp;
+mod outbox;
+mod trace;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use trace::Trace;
+
+use self::otlp::Collector;
+use self::outbox::Outbox;
+use crate::config::{Files, Mistake, TelemetryConfig};
+
+/// How long an exit waits for a slow disk or collector.
+const FLUSH: Duration = Duration::from_secs(2);
+
+/// Where one version of the config sends reports.
+pub struct Destinations {
+    access_log: Option<Arc<PathBuf>>,
+    collector: Option<Arc<Collector>>,
+}
+
+impl Destinations {
+    /// `None` if there are none.
+    pub fn new(config: &TelemetryConfig, files: &mut Files) -> Result<Option<Arc<Self>>, Mistake> {
+        let access_log = config.access_log.as_ref().map(|path| access_log::locate(path, files)).transpose()?;
+        let collector = config.otlp.as_ref().map(|otlp| Collector::new(otlp, files)).transpose()?;
+        let destinations = Self { access_log: access_log.map(Arc::new), collector: collector.map(Arc::new) };
+        Ok((config.access_log.is_some() || config.otlp.is_some()).then(|| destinations.into()))
+    }
+}
+
+/// A request that has ended. It serialises as its line in the access log, and holds no prompt and no key.
+#[derive(Serialize)]
+pub struct Entry {
+    /// When it arrived.
+    #[serde(serialize_with = "access_log::timestamp")]
+    pub time: SystemTime,
+    pub request_id: String,
+    #[serde(rename = "trace_id")]
+    pub trace: Option<Trace>,
+    pub client: Option<IpAddr>,
+    pub tenant: Option<Arc<str>>,
+    pub method: &'static str,
+    pub route: &'static str,
+    pub status: u16,
+    pub cause: Option<&'static str>,
+    pub pool: Option<Arc<str>>,
+    pub policy: Option<String>,
+    pub worker: Option<String>,
+    pub rank: Option<i64>,
+    pub prefill_worker: Option<String>,
+    pub prefill_rank: Option<i64>,
+    pub attempts: u32,
+    pub queue_ms: f64,
+    pub first_token_ms: Option<f64>,
+    pub duration_ms: f64,
+    pub prompt_tokens: Option<u64>,
+    pub cached_tokens: Option<u64>,
+    pub predicted_cached_tokens: Option<u32>,
+    pub output_tokens: Option<u64>,
+}
+
+pub struct Telemetry {
+    access_log: Outbox<PathBuf>,
+    spans: Outbox<Collector>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Telemetry {
+    pub fn start() -> Self {
+        let (closing, tasks) = (CancellationToken::new(), TaskTracker::new());
+        let access_log = Outbox::start("the access log", &tasks, closing.clone(), access_log::append);
+        let spans = Outbox::start("the OTLP export", &tasks, closing.clone(), Collector::export);
+        tasks.close();
+        Self { access_log, spans, closing, tasks }
+    }
+
+    pub fn report(&self, Destinations { access_log, collector }: &Destinations, entry: Entry) {
+        let (is_sampled, entry) = (entry.trace.is_some_and(|trace| trace.span.is_some()), Arc::new(entry));
+        access_log.iter().for_each(|path| self.access_log.post(path, &entry));
+        collector.iter().filter(|_| is_sampled).for_each(|collector| self.spans.post(collector, &entry));
+    }
+
+    /// Delivers what is waiting, before the process exits.
+    pub async fn flush(&self) {
+        self.closing.cancel();
+        _ = tokio::time::timeout(FLUSH, self.tasks.wait()).await;
+    }
+}

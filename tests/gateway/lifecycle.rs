@@ -1,0 +1,247 @@
+//! Starting, stopping and upgrading, alone and under a service manager.
+
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::net::UnixDatagram;
+
+use crate::support::*;
+
+const HEALTH: &str = "GET /health HTTP/1.1\r\nhost: test\r\n\r\n";
+
+async fn one_worker() -> (Engine, Gateway) {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::start(&pool("main", "round_robin", &[&engine])).await;
+    (engine, gateway)
+}
+
+/// Both ends of a stream that has had one event.
+async fn open_stream(engine: &Engine, request: Request) -> (Call, Stream) {
+    engine.once(Act::Step);
+    let begin = async {
+        let mut call = engine.call().await;
+        call.begin().await;
+        call.event("1").await;
+        call
+    };
+    let (call, mut stream) = tokio::join!(begin, request.stream());
+    assert_eq!(stream.event().await, "1");
+    (call, stream)
+}
+
+async fn finish((mut call, stream): (Call, Stream)) {
+    call.finish().await;
+    assert_eq!(stream.rest().await.ok().events(), ["[DONE]"]);
+}
+
+/// The process that an upgrade started, which is nobody's child here. Killed when dropped.
+struct Successor(u32);
+
+impl Successor {
+    /// Upgrades the process `pid`, which writes to the gateway's log.
+    async fn of(pid: u32, gateway: &Gateway) -> Self {
+        let seen = gateway.log().len();
+        signal(pid, Signal::USR2);
+        let find = || gateway.log()[seen..].split_once(" has taken over")?.0.rsplit(' ').next()?.parse().ok();
+        eventually("a new process takes over", async || find().is_some()).await;
+        Self(find().unwrap())
+    }
+
+    fn is_running(&self) -> bool {
+        std::fs::read_link(format!("/proc/{}/exe", self.0)).is_ok()
+    }
+}
+
+impl Drop for Successor {
+    fn drop(&mut self) {
+        if self.is_running() {
+            signal(self.0, Signal::KILL);
+        }
+    }
+}
+
+fn signal(pid: u32, signal: Signal) {
+    _ = kill_process(Pid::from_raw(pid as i32).unwrap(), signal);
+}
+
+#[tokio::test]
+async fn a_busy_port_is_an_error_that_names_it() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, engine) = (taken.local_addr().unwrap().to_string(), Engine::generic().start().await);
+    for [listen, admin] in [[&address, "127.0.0.1:0"], ["127.0.0.1:0", &address]] {
+        let run = Folder::new().run(&["serve", "--worker", &engine.url, "--listen", listen, "--admin", admin]).await;
+        assert_eq!(run.code, Some(1));
+        assert!(run.stderr.starts_with(&format!("cannot listen on {address}: Address already in use")), "{run:?}");
+    }
+}
+
+#[tokio::test]
+async fn idle_connections_do_not_hold_up_a_stop() {
+    let (_engine, mut gateway) = one_worker().await;
+    let (_silent, mut kept, mut http2) = (gateway.raw().await, gateway.raw().await, gateway.raw().await);
+    kept.send(HEALTH).await;
+    kept.until("alive").await;
+    http2.send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
+    http2.until("\x04").await;
+    gateway.signal(Signal::TERM);
+    assert!(gateway.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_stop_refuses_new_work_and_finishes_open_streams() {
+    let (engine, mut gateway) = one_worker().await;
+    let http1 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    let http2 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi")).http2()).await;
+    gateway.signal(Signal::TERM);
+    eventually("/ready is off", async || gateway.get("/ready").send().await.status == 503).await;
+    gateway.get("/health").send().await.ok();
+    gateway.post(CHAT, chat("hi")).send().await.refused(503, "shutting down");
+    finish(http1).await;
+    finish(http2).await;
+    assert!(gateway.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_stop_waits_for_an_http2_answer_to_leave_the_process() {
+    let (engine, mut gateway) = one_worker().await;
+    engine.once(Act::Step);
+    let reply = gateway.post(CHAT, chat("hi")).http2().spawn();
+    let (mut call, body) = (engine.call().await, json!({"text": "x".repeat(8 << 20)}).to_string());
+    gateway.signal(Signal::TERM);
+    gateway.logs("stopping once 1 open").await;
+    call.reply(200, "application/json", &body).await;
+    assert_eq!(reply.await.unwrap().ok().body.len(), body.len());
+    assert!(gateway.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_stop_cuts_what_outlasts_the_limit() {
+    let engine = Engine::generic().start().await;
+    let mut gateway = Gateway::start(&(pool("main", "round_robin", &[&engine]) + "[timeouts]\ndrain = '50ms'")).await;
+    let (_call, stream) = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    gateway.signal(Signal::TERM);
+    assert!(stream.rest().await.is_cut);
+    assert!(gateway.exit().await.success());
+    gateway.logs("cutting 1 requests").await;
+}
+
+#[tokio::test]
+async fn upgrades_under_load_fail_no_request() {
+    let (engine, mut gateway) = one_worker().await;
+    let http1 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    let http2 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi")).http2()).await;
+    let is_done = Arc::new(AtomicBool::new(false));
+    let clients = [false, false, false, true].map(|is_http2| {
+        let (address, is_done) = (gateway.address.clone(), is_done.clone());
+        tokio::spawn(async move {
+            while !is_done.load(Ordering::Relaxed) {
+                let request = Request::new(&address, "POST", CHAT).body(chat("hi").to_string());
+                if is_http2 { request.http2() } else { request }.send().await.ok();
+            }
+        })
+    });
+    let load = async || {
+        let enough = engine.count() + 50;
+        eventually("more requests are served", async || engine.count() > enough).await;
+    };
+
+    load().await;
+    let second = Successor::of(gateway.pid(), &gateway).await;
+    load().await;
+    let third = Successor::of(second.0, &gateway).await;
+    load().await;
+    finish(http1).await;
+    finish(http2).await;
+    assert!(gateway.exit().await.success());
+    eventually("the second process exits", async || !second.is_running()).await;
+    load().await;
+    is_done.store(true, Ordering::Relaxed);
+    futures::future::try_join_all(clients).await.unwrap();
+    assert_eq!(gateway.column("state").await, ["up"]);
+    signal(third.0, Signal::TERM);
+    eventually("the third process exits", async || !third.is_running()).await;
+}
+
+#[tokio::test]
+async fn a_replaced_process_answers_each_of_its_connections_once_more() {
+    let (engine, mut gateway) = one_worker().await;
+    let stream = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    let (fresh, mut kept) = (gateway.raw().await, gateway.raw().await);
+    kept.send(HEALTH).await;
+    kept.until("alive\"}").await;
+    let _successor = Successor::of(gateway.pid(), &gateway).await;
+    for mut connection in [fresh, kept] {
+        connection.send("GET /ready HTTP/1.1\r\nhost: test\r\n\r\n").await;
+        let answer = connection.rest().await.to_lowercase();
+        assert!(answer.starts_with("http/1.1 200") && answer.contains("connection: close"), "{answer}");
+    }
+    finish(stream).await;
+    assert!(gateway.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_failed_upgrade_leaves_the_old_process_serving() {
+    let (engine, gateway) = one_worker().await;
+    gateway.reconfigure("[pools").await;
+    gateway.signal(Signal::USR2);
+    gateway.logs("the upgrade failed").await;
+    gateway.post(CHAT, chat("hi")).send().await.ok();
+    gateway.reconfigure(&pool("main", "round_robin", &[&engine])).await;
+    let _successor = Successor::of(gateway.pid(), &gateway).await;
+    gateway.post(CHAT, chat("hi")).send().await.ok();
+}
+
+#[tokio::test]
+async fn a_stopped_successor_outlasts_the_streams_of_the_process_before() {
+    let (engine, mut gateway) = one_worker().await;
+    let stream = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    let successor = Successor::of(gateway.pid(), &gateway).await;
+    signal(successor.0, Signal::TERM);
+    eventually("the port closes", async || tokio::net::TcpStream::connect(&gateway.address).await.is_err()).await;
+    assert!(successor.is_running());
+    finish(stream).await;
+    assert!(gateway.exit().await.success());
+    eventually("the new process exits", async || !successor.is_running()).await;
+}
+
+#[tokio::test]
+async fn systemd_is_told_of_readiness_health_upgrade_and_stop() {
+    let (engine, folder) = (Engine::generic().start().await, Folder::new());
+    let manager = UnixDatagram::bind(folder.path("notify")).unwrap();
+    let next = async |wanted: &str| loop {
+        let mut message = Vec::with_capacity(512);
+        manager.recv_buf(&mut message).await.unwrap();
+        if let Some((_, rest)) = String::from_utf8(message).unwrap().split_once(wanted) {
+            return rest.trim().to_owned();
+        }
+    };
+    let journal = std::fs::File::options().append(true).create(true).open(folder.path("journal")).unwrap();
+    let (stream, binary) = (journal.metadata().unwrap(), folder.path("shunter"));
+    symlink(env!("CARGO_BIN_EXE_shunter"), &binary).unwrap();
+    let mut command =
+        folder.command(&["serve", "--worker", &engine.url, "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]);
+    command.arg0(&binary).stderr(journal).env("JOURNAL_STREAM", format!("{}:{}", stream.dev(), stream.ino()));
+    command.env("NOTIFY_SOCKET", folder.path("notify")).env("WATCHDOG_USEC", "300000");
+    let mut first = tokio::process::Command::from(command).kill_on_drop(true).spawn().unwrap();
+
+    within("readiness", next("READY=1")).await;
+    for _ in 0..2 {
+        assert!(within("the watchdog", next("WATCHDOG=1")).await.starts_with("STATUS=1 of 1 pools can serve"));
+    }
+    assert!(std::fs::read_to_string(folder.path("journal")).unwrap().contains("<6>listening on"));
+
+    let new_version = format!("#!/bin/sh\ntouch upgraded\nexec '{}' \"$@\"\n", env!("CARGO_BIN_EXE_shunter"));
+    folder.write("shunter", new_version);
+    std::fs::set_permissions(&binary, PermissionsExt::from_mode(0o755)).unwrap();
+    signal(first.id().unwrap(), Signal::USR2);
+    let second = Successor(within("a new main process", next("MAINPID=")).await.parse().unwrap());
+    assert!(within("the old process's exit", first.wait()).await.unwrap().success());
+    assert!(folder.path("upgraded").exists());
+    within("readiness", next("READY=1")).await;
+    within("the watchdog", next("WATCHDOG=1")).await;
+    signal(second.0, Signal::TERM);
+    within("the stop", next("STOPPING=1")).await;
+}
