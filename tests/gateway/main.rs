@@ -3,5 +3,6 @@
 mod support;
 
 mod lifecycle;
+mod packaging;
 mod protocols;
 mod telemetry;
