@@ -3,6 +3,7 @@
 mod support;
 
 mod lifecycle;
+mod manual;
 mod packaging;
 mod protocols;
 mod telemetry;

@@ -1,0 +1,148 @@
+//! The examples in README.md and docs/, and the config's schema.
+
+use std::path::{Path, PathBuf};
+
+use crate::support::*;
+
+struct Page {
+    path: PathBuf,
+    text: String,
+}
+
+fn pages() -> Vec<Page> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let docs = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let paths =
+        docs.chain([root.join("README.md")]).filter(|path| path.extension().is_some_and(|ending| ending == "md"));
+    paths.filter_map(|path| Some(Page { text: std::fs::read_to_string(&path).ok()?, path })).collect()
+}
+
+impl Page {
+    /// Each fenced block's language and text.
+    fn blocks(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
+    }
+
+    /// The words of each command in a shell block, up to any pipe, redirection or comment.
+    fn commands(&self) -> Vec<Vec<String>> {
+        let scripts = self.blocks().filter(|(language, _)| ["sh", "bash", "console"].contains(language));
+        let script = scripts.map(|(_, text)| text).collect::<String>().replace("\\\n", " ");
+        script.lines().flat_map(|line| line.split(" && ")).map(words).filter(|words| !words.is_empty()).collect()
+    }
+}
+
+fn words(line: &str) -> Vec<String> {
+    let (mut words, mut quote) = (vec![String::new()], None);
+    for character in line.chars() {
+        match (quote, character) {
+            (None, '#' | '|' | '<' | '>' | '&' | ';') => break,
+            (None, ' ') => words.push(String::new()),
+            (None, '\'' | '"') => quote = Some(character),
+            _ if quote == Some(character) => quote = None,
+            _ => words.last_mut().unwrap().push(character),
+        }
+    }
+    let is_preamble = |word: &String| ["$", "sudo"].contains(&word.as_str()) || word.contains('=');
+    words.into_iter().filter(|word| !word.is_empty()).skip_while(is_preamble).collect()
+}
+
+async fn initialised() -> Folder {
+    let folder = Folder::new();
+    assert_eq!(folder.run(&["init"]).await.code, Some(0));
+    folder
+}
+
+/// Points what a config reads from its machine at stand-ins.
+fn stand_in(table: &mut toml::Table) {
+    for (key, value) in table.iter_mut() {
+        match (key.as_str(), value) {
+            ("access_log", value) => *value = "-".into(),
+            (_, value) if value.as_table().is_some_and(|secret| secret.len() == 1) && is_secret(value) => {
+                *value = format!("key-{}", fastrand::u64(..)).into();
+            }
+            (_, toml::Value::Table(inner)) => stand_in(inner),
+            _ => {}
+        }
+    }
+}
+
+fn is_secret(value: &toml::Value) -> bool {
+    value.get("env").or(value.get("file")).is_some()
+}
+
+#[tokio::test]
+async fn every_config_and_script_is_valid() {
+    let (folder, mut count) = (initialised().await, 0);
+    for page in pages() {
+        for (language, text) in page.blocks() {
+            let command = match language {
+                "rhai" => {
+                    folder.write("example.rhai", text);
+                    ["check", "example.rhai"]
+                }
+                // Cases are for the script before them.
+                "toml" if text.contains("[[case]]") => {
+                    folder.write("example.test.toml", text);
+                    ["test", "example.rhai"]
+                }
+                "toml" => {
+                    let mut config: toml::Table = text.parse().unwrap();
+                    let pool = toml::toml! { main.workers = [{ url = "http://127.0.0.1:30000" }] };
+                    config.entry("pools").or_insert(pool.into());
+                    stand_in(&mut config);
+                    folder.write("conf/example.toml", config.to_string());
+                    ["check", "conf/example.toml"]
+                }
+                _ => continue,
+            };
+            let run = folder.run(&command).await;
+            assert_eq!(run.code, Some(0), "in {}:\n{text}\n{}{}", page.path.display(), run.stdout, run.stderr);
+            count += 1;
+        }
+    }
+    assert!(count > 0);
+}
+
+#[tokio::test]
+async fn every_command_gets_as_far_as_it_can_with_no_fleet() {
+    let (folder, mut count) = (initialised().await, 0);
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let busy = format!("--listen={}", taken.local_addr().unwrap());
+    let is_there = |file: &&str| Path::new(file).is_relative() && folder.path(file).exists();
+    for page in pages() {
+        for words in page.commands().iter().filter(|words| words[0].rsplit('/').next() == Some("shunter")) {
+            let mut arguments: Vec<_> = words[1..].iter().map(String::as_str).collect();
+            let mut code = 0;
+            match &arguments[..] {
+                ["check" | "test", files @ ..] if files.iter().all(is_there) => {}
+                ["init", dir] if Path::new(dir).is_relative() && !dir.contains("..") => {}
+                ["schema" | "completions", ..] => {}
+                // It fails just before it would reach for a worker. A mistake in the flags would give 2.
+                ["serve", ..] => {
+                    arguments.iter().position(|word| *word == "--listen").map(|at| arguments.drain(at..at + 2));
+                    arguments.push(&busy);
+                    code = 1;
+                }
+                // The flags before this one are still parsed.
+                _ => arguments.push("--help"),
+            }
+            let run = folder.run(&arguments).await;
+            assert_eq!(run.code, Some(code), "`{}` in {}: {}", words.join(" "), page.path.display(), run.stderr);
+            count += 1;
+        }
+    }
+    assert!(count > 0);
+}
+
+#[tokio::test]
+async fn every_key_in_the_schema_is_documented() {
+    let schema: Value = serde_json::from_str(&Folder::new().run(&["schema"]).await.stdout).unwrap();
+    assert_eq!(schema["definitions"]["Timeouts"]["properties"]["drain"]["default"], "1h");
+    let manual: String = pages().into_iter().map(|page| page.text).collect();
+    for (table, definition) in schema["definitions"].as_object().unwrap() {
+        for key in definition["properties"].as_object().into_iter().flat_map(|keys| keys.keys()) {
+            let spellings = [format!("`{key}`"), format!(".{key}`"), format!(".{key}]")];
+            assert!(spellings.iter().any(|spelling| manual.contains(spelling)), "no page has `{key}` of {table}");
+        }
+    }
+}
