@@ -1,0 +1,15 @@
+//! Seeded property tests of the parts that do no I/O. A failure names its seed.
+
+mod documents;
+mod json;
+mod prefix;
+mod prompt;
+mod scheduler;
+
+/// Runs `property` with a generator for each of `count` seeds.
+fn for_seeds(count: u64, property: impl Fn(&mut fastrand::Rng) + std::panic::RefUnwindSafe) {
+    for seed in 0..count {
+        let outcome = std::panic::catch_unwind(|| property(&mut fastrand::Rng::with_seed(seed)));
+        assert!(outcome.is_ok(), "with seed {seed}");
+    }
+}

@@ -1,0 +1,37 @@
+use fastrand::Rng;
+use shunter::fleet::PrefixIndex;
+use shunter::request::{Block, mix};
+
+use crate::for_seeds;
+
+/// A path through a small tree, so that prompts often share a start.
+fn prompt(rng: &mut Rng) -> Vec<Block> {
+    let mut hash = 1;
+    let block = |index: u32| {
+        hash = mix(hash + rng.u64(1..4));
+        Block { hash, end: 16 * index }
+    };
+    (1..=12).map(block).collect::<Vec<_>>()[..rng.usize(..=12)].to_vec()
+}
+
+#[test]
+fn each_target_forgets_like_a_plain_lru_cache() {
+    for_seeds(100, |rng| {
+        // Some are bound by their tokens and some by their share of the index.
+        let room: Vec<_> = (0..5).map(|_| (rng.usize(0..40), rng.usize(0..40))).collect();
+        let (mut index, mut caches) = (PrefixIndex::default(), vec![Vec::<u64>::new(); room.len()]);
+        room.iter().enumerate().for_each(|(slot, (by_tokens, by_count))| index.resize(slot, 16 * *by_tokens as u64, *by_count));
+        for _ in 0..200 {
+            let (prompt, slot) = (prompt(rng), rng.usize(..room.len()));
+            let found = index.find(&prompt);
+            for (slot, cache) in caches.iter().enumerate() {
+                assert_eq!(found.cached_tokens(slot), 16 * prompt.iter().take_while(|block| cache.contains(&block.hash)).count() as u32);
+            }
+            index.insert(slot, &prompt);
+            caches[slot].retain(|hash| prompt.iter().all(|block| block.hash != *hash));
+            caches[slot].splice(..0, prompt.iter().map(|block| block.hash));
+            caches[slot].truncate(room[slot].0.min(room[slot].1));
+            assert_eq!(index.entries(), caches.iter().map(Vec::len).sum::<usize>());
+        }
+    });
+}

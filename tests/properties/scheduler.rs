@@ -1,0 +1,167 @@
+use std::num::NonZeroU16;
+use std::sync::{Arc, mpsc};
+
+use fastrand::Rng;
+use http::HeaderMap;
+use serde_json::{Value, json};
+use shunter::config::{Config, Engine, Files, PoolConfig, Role, WorkerConfig};
+use shunter::fleet::{Lease, Worker};
+use shunter::policy::{Demand, Policy};
+use shunter::request::{Request, route};
+use shunter::scheduler::{Decision, Outcome, Placement, Pool, PoolState, Ticket};
+
+use crate::for_seeds;
+
+/// One request at a time on each target, the rest waiting in the order of their `max_tokens`.
+const ONE_AT_A_TIME: &str = "fn pick(req, targets) {
+    let best = targets.min_by(targets.inflight);
+    if best.inflight < 1 { best } else { hold(req.max_tokens) }
+}";
+
+fn policy(script: &str) -> Arc<Policy> {
+    let file = tempfile::Builder::new().suffix(".rhai").tempfile().unwrap();
+    std::fs::write(&file, script).unwrap();
+    Policy::load(file.path().to_str().unwrap(), &Default::default(), &mut Files::default()).unwrap().into()
+}
+
+fn pool(policy: &Arc<Policy>, workers: &[(u16, Option<Role>, u16)], state: &PoolState) -> Arc<Pool> {
+    let worker = |&(port, role, dp_size): &(u16, _, _)| {
+        let config = WorkerConfig::new(format!("http://worker:{port}").parse().unwrap(), role);
+        Arc::new(Worker::assumed(WorkerConfig { dp_size: NonZeroU16::new(dp_size), ..config }, Engine::Vllm))
+    };
+    let workers = workers.iter().map(worker).collect();
+    Pool::new("pool", (&Config::default(), &PoolConfig::default()), policy.clone(), workers, state.clone())
+}
+
+fn demand(pool: &Pool, body: Value, now: f64) -> Demand {
+    let request = Request::parse(route::CHAT, HeaderMap::new(), body.to_string().into(), Some("tenant".into()));
+    pool.demand(request.unwrap().into(), now)
+}
+
+fn place(pool: &Pool, body: Value, now: f64) -> Lease {
+    let Decision::Go(placement) = pool.decide(&demand(pool, body, now), now) else { panic!("not placed") };
+    placement.main
+}
+
+fn wait<T: Send + 'static>(pool: &Pool, demand: Demand, name: T, outcomes: &mpsc::Sender<(T, Outcome)>) -> Ticket {
+    let (outcomes, now) = (outcomes.clone(), demand.arrived);
+    pool.wait(demand, now, Box::new(move |outcome| _ = outcomes.send((name, outcome))))
+}
+
+fn take_any<T>(rng: &mut Rng, items: &mut Vec<T>) -> Option<T> {
+    (!items.is_empty()).then(|| items.swap_remove(rng.usize(..items.len())))
+}
+
+#[test]
+fn counts_balance_over_any_sequence_of_events() {
+    let policies = [shunter::policy::SHIPPED[0].script, ONE_AT_A_TIME].map(policy);
+    let policies = std::panic::AssertUnwindSafe(policies);
+    for_seeds(40, |rng| {
+        let (state, (sender, outcomes)) = (PoolState::default(), mpsc::channel());
+        let reload = |rng: &mut Rng| {
+            let roles = rng.choice([[None; 2], [Some(Role::Prefill), Some(Role::Decode)]]).unwrap();
+            let first = rng.u16(1..5);
+            let workers = Vec::from_iter((first..first + 3).map(|port| (port, roles[usize::from(port % 2)], rng.u16(1..3))));
+            pool(&policies[rng.usize(..2)], &workers, &state)
+        };
+        let (mut pool, mut leases, mut tickets, mut now) = (reload(rng), Vec::<Lease>::new(), Vec::new(), 0.0);
+        for _ in 0..300 {
+            now += rng.f64() * 0.1;
+            match rng.u8(..12) {
+                0..4 => {
+                    let content = rng.alphabetic().to_string().repeat(rng.usize(..40_000));
+                    let body = json!({"messages": [{"content": content}], "stream": rng.bool(), "max_tokens": rng.u8(..)});
+                    let demand = demand(&pool, body, now);
+                    match pool.submit(&demand, now) {
+                        Some(outcome) => sender.send(((), outcome)).unwrap(),
+                        None => tickets.push(wait(&pool, demand, (), &sender)),
+                    }
+                }
+                4 => drop(take_any(rng, &mut tickets)),
+                5 => drop(take_any(rng, &mut leases)),
+                6 => leases.iter_mut().filter(|_| rng.bool()).for_each(|lease| lease.first_token(now)),
+                7 => take_any(rng, &mut leases).into_iter().for_each(|lease| lease.complete(now, 10)),
+                8 => _ = state.fleet.blame(&pool.targets[0], now, &Default::default()),
+                9 => pool = reload(rng),
+                _ => _ = pool.pass(now),
+            }
+            for Placement { prefill, main } in outcomes.try_iter().map(|((), outcome)| outcome.unwrap()) {
+                leases.extend(prefill.into_iter().chain([main]));
+            }
+            for load in &state.fleet.loads.lock().slots {
+                assert_eq!(load.inflight as usize, leases.iter().filter(|lease| lease.target().id == load.id).count());
+            }
+        }
+        drop((tickets, leases));
+        let loads = state.fleet.loads.lock();
+        assert!(loads.slots.iter().all(|load| (load.requests(), load.active_tokens, loads.queued_tokens(load, now)) == (0.0, 0.0, 0.0)));
+        assert_eq!((state.waiting(), loads.tenant_inflight("tenant")), (0, 0));
+    });
+}
+
+#[test]
+fn waiters_go_lowest_order_first_and_no_arrival_overtakes_them() {
+    let (pool, (sender, outcomes)) = (pool(&policy(ONE_AT_A_TIME), &[(1, None, 1)], &PoolState::default()), mpsc::channel());
+    let mut running = place(&pool, json!({}), 0.0);
+    let mut orders = Vec::from_iter(-150..150);
+    fastrand::Rng::with_seed(1).shuffle(&mut orders);
+    let join = |order: i32| wait(&pool, demand(&pool, json!({"max_tokens": order}), 0.0), order, &sender);
+    let mut tickets: Vec<_> = orders.into_iter().map(join).collect();
+    pool.pass(0.0);
+    for expected in -150..150 {
+        drop(running);
+        assert!(pool.submit(&demand(&pool, json!({"max_tokens": 999}), 0.0), 0.0).is_none());
+        tickets.push(join(999));
+        pool.pass(0.0);
+        let (order, outcome) = outcomes.try_recv().unwrap();
+        assert_eq!(order, expected);
+        running = outcome.unwrap().main;
+    }
+}
+
+#[test]
+fn thousands_waiting_for_a_busy_rank_do_not_block_another() {
+    let (pool, (sender, outcomes)) = (pool(&policy(ONE_AT_A_TIME), &[(1, None, 2)], &PoolState::default()), mpsc::channel());
+    let [_busy, freed] = [0, 1].map(|rank| place(&pool, json!({"routed_dp_rank": rank}), 0.0));
+    let join = |rank: u8| wait(&pool, demand(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender);
+    let _tickets: Vec<_> = std::iter::repeat_n(0, 3000).chain([1]).map(join).collect();
+    pool.pass(0.0);
+    drop(freed);
+    pool.pass(0.0);
+    assert_eq!(outcomes.try_recv().unwrap().0, 1);
+}
+
+#[test]
+fn concurrent_decisions_never_overfill_a_target() {
+    let pool = pool(&policy(ONE_AT_A_TIME), &[(1, None, 2)], &PoolState::default());
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                for _ in 0..2000 {
+                    if let Decision::Go(placement) = pool.decide(&demand(&pool, json!({"max_tokens": 1}), 0.0), 0.0) {
+                        assert_eq!(pool.state.fleet.loads.lock().slots[placement.main.target().slot].inflight, 1);
+                    }
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn the_prefill_rate_is_learned_with_and_without_streaming() {
+    let policy = std::panic::AssertUnwindSafe(policy("fn pick(req, targets) { targets.min_by(targets.queued_tokens) }"));
+    for_seeds(8, |rng| {
+        let (pool, stream) = (pool(&policy, &[(1, None, 1)], &PoolState::default()), rng.bool());
+        let (rate, mut now) = (rng.choice([1_500.0, 80_000.0]).unwrap(), 0.0);
+        for _ in 0..60 {
+            let body = json!({"messages": [{"content": "word".repeat(rng.usize(200..9000))}], "stream": stream});
+            let (mut lease, output) = (place(&pool, body, now), rng.u64(1..300));
+            now += f64::from(lease.claim.tokens) / rate;
+            stream.then(|| lease.first_token(now));
+            now += output as f64 * 0.02;
+            lease.complete(now, output);
+        }
+        let learned = pool.state.fleet.loads.lock().typical_rate();
+        assert!((learned / rate - 1.0).abs() < 0.05, "learned {learned}, not {rate}");
+    });
+}
