@@ -12,6 +12,7 @@ pub mod json;
 pub mod metrics;
 pub mod policy;
 pub mod proxy;
+pub mod recent;
 pub mod request;
 pub mod scheduler;
 pub mod server;

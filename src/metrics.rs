@@ -3,6 +3,8 @@
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
 
+use crate::recent::Recent;
+
 /// From a cache hit on a small model to an hour-long generation.
 const LATENCY_BUCKETS: [f64; 20] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.175, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 40.0, 90.0, 240.0, 900.0,
@@ -24,6 +26,7 @@ pub struct PoolMetrics {
     pub first_token: Histogram,
     pub token_gap: Histogram,
     pub duration: Histogram,
+    pub recent: Recent,
 }
 
 impl PoolMetrics {
@@ -55,6 +58,7 @@ impl PoolMetrics {
             ),
             token_gap: histogram("inter_token_seconds", "Between two pieces of a stream.", &GAP_BUCKETS),
             duration: histogram("request_duration_seconds", "From arrival to the answer's end.", &LATENCY_BUCKETS),
+            recent: Recent::default(),
         }
     }
 

@@ -1,7 +1,8 @@
-//! The body of `/metrics`. A registry is made for each scrape, so what has left the config leaves the metrics.
+//! The body of `/metrics`. It is made afresh for each scrape, so what has left the config leaves the metrics.
 
-use prometheus::core::Collector;
-use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+use std::fmt::Write;
+
+use prometheus::{Registry, TextEncoder};
 
 use super::status::{PoolStatus, State, Status, TargetStatus};
 use crate::control::Gateway;
@@ -13,6 +14,10 @@ const OF_GATEWAY: &[Family<Status>] = &[
     ("open_requests", "Requests that have arrived and not ended.", |status| status.open_requests as f64),
     ("buffered_bytes", "Request bodies in memory.", |status| status.buffered_bytes as f64),
     ("config_ok", "Whether the files on disk are the ones in force.", |status| status.reloads.error.is_none().into()),
+    ("needs_restart", "Whether the file's [server] differs from the one in force.", |status| {
+        status.needs_restart.into()
+    }),
+    ("uptime_seconds", "Time since the process started.", |status| status.uptime_seconds),
 ];
 
 const OF_POOL: &[Family<PoolStatus>] = &[
@@ -26,8 +31,9 @@ const OF_TARGET: &[Family<TargetStatus>] = &[
     ("target_up", "Whether it passes its health check and is not set aside.", |target| {
         (target.cause.is_none() && !matches!(target.state, State::Probing | State::Ejected)).into()
     }),
-    ("target_draining", "Whether it is set to drain.", |target| {
-        matches!(target.state, State::Draining | State::Drained).into()
+    ("target_draining", "Whether it is set to drain.", |target| target.state.drains().into()),
+    ("target_drained", "Whether it is set to drain and has no request left.", |target| {
+        (target.state == State::Drained).into()
     }),
     ("target_inflight", "Open requests from this gateway.", |target| target.inflight.into()),
     ("target_outside_requests", "Open requests from elsewhere.", |target| target.outside),
@@ -43,52 +49,52 @@ const OF_TARGET: &[Family<TargetStatus>] = &[
     ("target_predicted_cached_tokens_total", "Those that the prefix index expected to be cached.", |target| {
         target.totals.predicted_cached_tokens as f64
     }),
+    ("target_reported_tokens_total", "Prompt tokens of the answers that say how many were cached.", |target| {
+        target.totals.reported_tokens as f64
+    }),
+    ("target_reported_cached_tokens_total", "Those that the engine says were cached.", |target| {
+        target.totals.reported_cached_tokens as f64
+    }),
 ];
 
+const RELOADS: &[Family<u64>] = &[("reloads_total", "Reloads, by result.", |count| *count as f64)];
+const BUILD: &[Family<()>] = &[("build_info", "Always 1, with the version as a label.", |()| 1.0)];
+
 pub fn render(gateway: &Gateway) -> Vec<u8> {
-    let (status, snapshot) = (Status::of(gateway), gateway.snapshot.load_full());
-    let pools = status.pools.iter().map(|pool| ([pool.name.clone()], pool));
+    let snapshot = gateway.snapshot.load_full();
+    let registry = Registry::new();
+    let pools = snapshot.pools.iter().flat_map(|served| served.metrics.collectors());
+    let unrouted = [&gateway.unrouted.requests, &gateway.unrouted.errors].map(|each| Box::new(each.clone()) as _);
+    pools.chain(unrouted).for_each(|collector| registry.register(collector).expect("distinct series"));
+    let mut text = TextEncoder::new().encode_to_string(&registry.gather()).expect("writing to memory");
+
+    let status = Status::of(gateway, &snapshot);
+    let reloads = [("success", &status.reloads.succeeded), ("failure", &status.reloads.failed)];
     let targets = status.pools.iter().flat_map(|pool| {
         pool.targets.iter().map(|target| {
-            ([pool.name.clone(), target.url.clone(), target.rank.to_string(), target.role.clone()], target)
+            let rank = target.rank.to_string();
+            (labels([("pool", &pool.name), ("rank", &rank), ("role", &target.role), ("worker", &target.url)]), target)
         })
     });
-    let reloads = [(["success".into()], &status.reloads.succeeded), (["failure".into()], &status.reloads.failed)];
-
-    let mut collectors = families(OF_GATEWAY, [], [([], &status)]);
-    collectors.extend(families(
-        &[("reloads_total", "Reloads, by result.", |count| *count as f64)],
-        ["result"],
-        reloads,
-    ));
-    collectors.extend(families(OF_POOL, ["pool"], pools));
-    collectors.extend(families(OF_TARGET, ["pool", "worker", "rank", "role"], targets));
-    collectors.extend(snapshot.pools.iter().flat_map(|served| served.metrics.collectors()));
-    collectors
-        .extend([&gateway.unrouted.requests, &gateway.unrouted.errors].map(|counters| Box::new(counters.clone()) as _));
-
-    let registry = Registry::new();
-    collectors.into_iter().for_each(|collector| registry.register(collector).expect("distinct series"));
-    TextEncoder::new().encode_to_string(&registry.gather()).expect("writing to memory").into()
+    write(&mut text, BUILD, [(labels([("version", &status.version)]), &())]);
+    write(&mut text, OF_GATEWAY, [(String::new(), &status)]);
+    write(&mut text, RELOADS, reloads.map(|(result, count)| (labels([("result", result)]), count)));
+    write(&mut text, OF_POOL, status.pools.iter().map(|pool| (labels([("pool", &pool.name)]), pool)));
+    write(&mut text, OF_TARGET, targets);
+    text.into()
 }
 
-fn families<'a, T: 'a, const N: usize>(
-    families: &[Family<T>],
-    labels: [&str; N],
-    items: impl IntoIterator<Item = ([String; N], &'a T)>,
-) -> Vec<Box<dyn Collector>> {
+fn labels<const N: usize>(pairs: [(&str, &str); N]) -> String {
+    let escape = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    format!("{{{}}}", pairs.map(|(name, value)| format!("{name}=\"{}\"", escape(value))).join(","))
+}
+
+/// Straight to text: a registry would hash, copy and sort each target's labels once for every family.
+fn write<'a, T: 'a>(text: &mut String, families: &[Family<T>], items: impl IntoIterator<Item = (String, &'a T)>) {
     let items = Vec::from_iter(items);
-    let family = |(name, help, read): &Family<T>| -> Box<dyn Collector> {
-        let opts = Opts::new(*name, *help).namespace("shunter");
-        if name.ends_with("_total") {
-            let counters = CounterVec::new(opts, &labels).expect("valid names");
-            items.iter().for_each(|(values, item)| counters.with_label_values(values).inc_by(read(item)));
-            Box::new(counters)
-        } else {
-            let gauges = GaugeVec::new(opts, &labels).expect("valid names");
-            items.iter().for_each(|(values, item)| gauges.with_label_values(values).set(read(item)));
-            Box::new(gauges)
-        }
-    };
-    families.iter().map(family).collect()
+    for (name, help, read) in families {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        _ = writeln!(text, "# HELP shunter_{name} {help}\n# TYPE shunter_{name} {kind}");
+        items.iter().for_each(|(labels, item)| _ = writeln!(text, "shunter_{name}{labels} {}", read(item)));
+    }
 }

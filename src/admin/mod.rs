@@ -1,25 +1,28 @@
-//! The admin listener: metrics, status and explanations.
+//! The admin listener: metrics, status, explanations and the live page.
 
+mod explain;
 mod guard;
+mod live;
 mod metrics;
+mod page;
 pub mod status;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{Method, Response, StatusCode};
 use pingora::apps::http_app::ServeHttp;
 use pingora::protocols::http::ServerSession;
 use serde::Serialize;
 
-use crate::clock;
+use self::explain::explain;
+use self::live::Live;
+use self::status::Status;
 use crate::control::Gateway;
 use crate::error::Refusal;
 use crate::proxy::check_size;
-use crate::request::{Request, Route};
-use crate::scheduler::Explanation;
 
 pub struct Admin {
     gateway: Arc<Gateway>,
@@ -34,17 +37,21 @@ impl Admin {
     }
 
     async fn answer(&self, session: &mut ServerSession) -> Result<Content, Refusal> {
-        let gateway = self.gateway.clone();
-        guard::check(&session.req_header().headers, gateway.snapshot.load().settings.admin_token.as_deref())?;
+        let (gateway, snapshot) = (self.gateway.clone(), self.gateway.snapshot.load_full());
         let head = session.req_header();
+        if let Some(file) = page::file(head.uri.path()).filter(|_| head.method == Method::GET) {
+            return Ok(file);
+        }
+        guard::check(&head.headers, snapshot.settings.admin_token.as_deref())?;
         match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => aside(move || Ok((prometheus::TEXT_FORMAT, metrics::render(&gateway)))).await,
-            (&Method::GET, "/status") => aside(move || Ok(json(&status::Status::of(&gateway)))).await,
+            (&Method::GET, "/status") => aside(move || Ok(json(&Status::of(&gateway, &snapshot)))).await,
+            (&Method::GET, "/live") => aside(move || Ok(json(&Live::of(&gateway)))).await,
             (&Method::POST, "/explain") => {
                 let (body, head) = (self.read_body(session).await?, session.req_header().as_owned_parts());
-                aside(move || Ok(json(&explain(&gateway, head, body)?))).await
+                aside(move || Ok(json(&explain(&snapshot, head, body)?))).await
             }
-            _ => Err(Refusal::not_found("unknown_route", "Try GET /status, GET /metrics or POST /explain.")),
+            _ => Err(Refusal::not_found("unknown_route", "Try GET /, GET /status, GET /metrics or POST /explain.")),
         }
     }
 
@@ -75,6 +82,7 @@ impl ServeHttp for Admin {
         response
             .header(CACHE_CONTROL, "no-store")
             .header(X_CONTENT_TYPE_OPTIONS, "nosniff")
+            .header(CONTENT_SECURITY_POLICY, page::POLICY)
             .body(body)
             .expect("a valid head")
     }
@@ -89,25 +97,4 @@ async fn aside(work: impl FnOnce() -> Result<Content, Refusal> + Send + 'static)
 
 fn json(value: &impl Serialize) -> Content {
     ("application/json", serde_json::to_vec(value).expect("plain data serialises"))
-}
-
-/// The body and headers are the request's own. `?path=` names its route and `?tenant=` its tenant.
-fn explain(gateway: &Gateway, head: http::request::Parts, body: Vec<u8>) -> Result<Explanation, Refusal> {
-    let query = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-    let parameter = |name| query.into_iter().find(|(key, _)| key == name).map(|(_, value)| value);
-    let route = |path: &str| {
-        Route::find(&Method::POST, path).ok_or_else(|| Refusal::invalid("`path` is not an inference route."))
-    };
-    let mut request =
-        Request::parse(route("/v1/chat/completions")?, head.headers, body.into(), parameter("tenant").map(Into::into))?;
-    let by_field =
-        [("prompt", "/v1/completions"), ("text", "/generate"), ("input_ids", "/generate"), ("input", "/v1/responses")];
-    let guess = by_field
-        .iter()
-        .find(|(field, _)| request.body.get(field).is_some())
-        .map_or(request.route.path, |found| found.1);
-    request.route = route(parameter("path").as_deref().unwrap_or(guess))?;
-
-    let (pool, now) = (gateway.snapshot.load().pool_for(request.model.as_deref())?.pool.clone(), clock::now());
-    Ok(pool.explain(&pool.demand(request.into(), now), now))
 }

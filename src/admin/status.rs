@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Seconds};
-use crate::control::{Gateway, Reloads, ServedPool};
+use crate::control::{Gateway, Reloads, ServedPool, Snapshot};
 use crate::error::Diagnostic;
 use crate::fleet::{self, Loads, Standing, Target, Totals};
 use crate::proxy;
@@ -49,7 +49,7 @@ pub struct TargetStatus {
     pub cause: Option<String>,
     /// Requests from this gateway.
     pub inflight: u32,
-    /// Requests from elsewhere.
+    /// Requests from elsewhere, replicas included.
     pub outside: f64,
     pub queued_tokens: f64,
     pub kv_usage: f64,
@@ -57,7 +57,7 @@ pub struct TargetStatus {
     pub totals: Totals,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Probing,
@@ -65,13 +65,19 @@ pub enum State {
     Down,
     Ejected,
     Draining,
-    /// Set to drain, and with no request of ours left.
+    /// Set to drain, and with no request left, whether ours or one that its engine reports.
     Drained,
 }
 
+impl State {
+    pub fn drains(self) -> bool {
+        matches!(self, Self::Draining | Self::Drained)
+    }
+}
+
 impl Status {
-    pub fn of(gateway: &Gateway) -> Self {
-        let (snapshot, now) = (gateway.snapshot.load_full(), clock::now());
+    pub fn of(gateway: &Gateway, snapshot: &Snapshot) -> Self {
+        let now = clock::now();
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: now,
@@ -106,8 +112,10 @@ impl PoolStatus {
 impl TargetStatus {
     fn of(target: &Target, loads: &Loads, now: Seconds) -> Self {
         let (worker, load) = (&target.worker, &loads.slots[target.slot]);
+        // What an engine last reported says nothing once it is down.
+        let outside = if worker.status == fleet::Status::Up { load.outside.requests } else { 0.0 };
         let state = match worker.status {
-            _ if worker.config.drain && load.inflight == 0 => State::Drained,
+            _ if worker.config.drain && load.inflight == 0 && outside == 0.0 => State::Drained,
             _ if worker.config.drain => State::Draining,
             fleet::Status::Probing => State::Probing,
             fleet::Status::Down(_) => State::Down,
@@ -123,7 +131,7 @@ impl TargetStatus {
             state,
             cause: if let fleet::Status::Down(cause) = &worker.status { Some(cause.clone()) } else { None },
             inflight: load.inflight - load.mirrored,
-            outside: load.outside.requests,
+            outside: outside + f64::from(load.mirrored),
             queued_tokens: loads.queued_tokens(load, now).round(),
             kv_usage: load.reading.kv_usage,
             prefill_rate: loads.rate(load).round(),

@@ -3,10 +3,13 @@
 mod check;
 mod demo;
 mod describe;
+mod explain;
 mod init;
 mod logging;
+mod remote;
 mod replay;
 mod serve;
+mod status;
 mod test;
 
 use std::path::PathBuf;
@@ -30,6 +33,10 @@ pub enum Command {
     Test(test::Options),
     /// Compare policies on a trace, in virtual time.
     Replay(replay::Options),
+    /// Show what a running gateway's fleet is doing.
+    Status(status::Options),
+    /// Ask a running gateway where a request would go, and why.
+    Explain(explain::Options),
     /// Print the config's JSON Schema, for editors.
     Schema,
     /// Print a shell's completion script.
@@ -47,6 +54,8 @@ pub fn main() -> ExitCode {
         Command::Demo(options) => demo::run(options),
         Command::Test(options) => test::run(&options),
         Command::Replay(options) => replay::run(options),
+        Command::Status(options) => status::run(options),
+        Command::Explain(options) => explain::run(options),
         Command::Init(options) => init::run(&options),
         Command::Check(options) => check::run(&options),
         Command::Schema => describe::schema(),

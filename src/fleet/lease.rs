@@ -155,6 +155,15 @@ impl Load {
 }
 
 impl Fleet {
+    /// Counts the cache hits that a target's engine has reported for one prompt.
+    pub fn count_hits(&self, target: &Target, tokens: u64, cached: u64) {
+        let load = &mut self.loads.lock().slots[target.slot];
+        if load.id == target.id {
+            load.totals.reported_tokens += tokens;
+            load.totals.reported_cached_tokens += cached.min(tokens);
+        }
+    }
+
     /// Counts a failure against a target, and says whether that ejects it.
     pub fn blame(&self, target: &Target, now: Seconds, rules: &config::Health) -> bool {
         let mut loads = self.loads.lock();

@@ -75,6 +75,9 @@ pub struct Totals {
     pub prompt_tokens: u64,
     /// Those of them that the prefix index expected to be cached.
     pub predicted_cached_tokens: u64,
+    /// By the engine's count, in the answers that say how many were cached.
+    pub reported_tokens: u64,
+    pub reported_cached_tokens: u64,
     /// Prefill work sent.
     #[serde(skip)]
     pub(super) work: f64,

@@ -10,9 +10,10 @@ use super::headers::REQUEST_ID;
 use super::report::Arrival;
 use crate::clock::{self, Seconds};
 use crate::control::{Gateway, ServedPool};
-use crate::fleet::Target;
+use crate::fleet::{Fleet, Target};
 use crate::metrics::PoolMetrics;
 use crate::policy::Policy;
+use crate::recent::Ended;
 use crate::scheduler::Placement;
 
 static OPEN: AtomicUsize = AtomicUsize::new(0);
@@ -52,6 +53,7 @@ pub struct PoolRecord {
     pub name: Arc<str>,
     pub policy: Arc<Policy>,
     pub metrics: Arc<PoolMetrics>,
+    fleet: Arc<Fleet>,
 }
 
 impl Record {
@@ -86,7 +88,8 @@ impl Record {
     }
 
     pub(super) fn routed(&mut self, ServedPool { pool, metrics, .. }: &ServedPool) {
-        self.pool = Some(PoolRecord { name: pool.name.clone(), policy: pool.policy.clone(), metrics: metrics.clone() });
+        let (name, policy, fleet) = (pool.name.clone(), pool.policy.clone(), pool.state.fleet.clone());
+        self.pool = Some(PoolRecord { name, policy, metrics: metrics.clone(), fleet });
     }
 
     pub(super) fn placed(&mut self, Placement { prefill, main }: &Placement) {
@@ -103,12 +106,18 @@ impl Record {
         let metrics = self.pool.as_ref().map_or(&gateway.unrouted, |pool| &pool.metrics);
         metrics.requests.with_label_values(&[route, self.status.as_str()]).inc();
         self.cause.inspect(|cause| metrics.errors.with_label_values(&[cause]).inc());
-        if self.pool.is_none() {
-            return;
-        }
+        let Some(pool) = &self.pool else { return };
+        let ended = self.ended(route, clock::now());
         metrics.queue_wait.observe(self.queued);
-        metrics.duration.observe(clock::now() - self.started);
+        metrics.duration.observe(ended.duration);
+        metrics.recent.push(ended);
         let Usage { prompt, cached, output } = self.usage;
+        // Decode reports the hits that prefill had.
+        if let (Some(target), Some(prompt), Some(cached)) =
+            (self.prefill.as_ref().or(self.target.as_ref()), prompt, cached)
+        {
+            pool.fleet.count_hits(target, prompt, cached);
+        }
         for (counter, count) in [
             (&metrics.retries, Some(self.attempts.saturating_sub(1).into())),
             (&metrics.prompt_tokens, prompt),
@@ -116,6 +125,25 @@ impl Record {
             (&metrics.output_tokens, output),
         ] {
             count.filter(|count| *count > 0).inspect(|count| counter.inc_by(*count));
+        }
+    }
+
+    fn ended(&self, route: &'static str, now: Seconds) -> Ended {
+        Ended {
+            id: self.id.as_bytes().into(),
+            route,
+            tenant: self.tenant.clone(),
+            target: self.target.as_ref().map(|target| target.id),
+            prefill: self.prefill.as_ref().map(|target| target.id),
+            attempts: self.attempts,
+            tokens: self.predicted.0,
+            predicted_cached_tokens: self.predicted.1,
+            at: now,
+            queued: self.queued,
+            first_token: self.first_token.map(|at| at - self.started),
+            duration: now - self.started,
+            status: self.status,
+            cause: self.cause,
         }
     }
 }

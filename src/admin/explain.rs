@@ -1,0 +1,62 @@
+//! `POST /explain`, whose body and headers are those of the request to explain.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use http::{HeaderName, HeaderValue, Method};
+
+use crate::clock;
+use crate::control::{Settings, Snapshot};
+use crate::error::{Refusal, excerpt, suggestion};
+use crate::request::{Request, Route};
+use crate::scheduler::Explanation;
+
+const CHAT: &str = "/v1/chat/completions";
+/// The route that a field gives away, where none is named.
+const ROUTE_BY_FIELD: [(&str, &str); 4] =
+    [("prompt", "/v1/completions"), ("text", "/generate"), ("input_ids", "/generate"), ("input", "/v1/responses")];
+
+/// The query may give a `path`, a `tenant`, and any number of `header`s, for those that the caller cannot send.
+pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Explanation, Refusal> {
+    if snapshot.settings.admin_token.is_some() {
+        head.headers.remove(AUTHORIZATION);
+    }
+    let (mut path, mut tenant) = (None::<Cow<str>>, None);
+    for (key, value) in url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()) {
+        match &*key {
+            "path" => path = Some(value),
+            "tenant" => tenant = Some(known_tenant(&snapshot.settings, &value)?),
+            "header" => head.headers.extend([header(&value)?]),
+            _ => return Err(Refusal::invalid("The query takes only `path`, `tenant` and `header`.")),
+        }
+    }
+    let mut request = Request::parse(route(CHAT)?, head.headers, body.into(), tenant)?;
+    let guess = ROUTE_BY_FIELD.iter().find(|(field, _)| request.body.get(field).is_some());
+    request.route = route(path.as_deref().or(guess.map(|(_, path)| *path)).unwrap_or(CHAT))?;
+
+    let (pool, now) = (&snapshot.pool_for(request.model.as_deref())?.pool, clock::now());
+    Ok(pool.explain(&pool.demand(request.into(), now), now))
+}
+
+fn route(path: &str) -> Result<&'static Route, Refusal> {
+    let unknown = || Refusal::invalid(format!("`{}` is not an inference route.", excerpt(path)));
+    Route::find(&Method::POST, path).ok_or_else(unknown)
+}
+
+fn known_tenant(settings: &Settings, name: &str) -> Result<Arc<str>, Refusal> {
+    let tenants = &settings.config.tenants;
+    tenants.contains_key(name).then(|| name.into()).ok_or_else(|| {
+        let near = suggestion(excerpt(name), tenants.keys().map(String::as_str));
+        Refusal::invalid(format!("The config has no tenant `{}`{near}", excerpt(name)))
+    })
+}
+
+fn header(line: &str) -> Result<(HeaderName, HeaderValue), Refusal> {
+    let parse = |(name, value): (&str, &str)| {
+        HeaderName::try_from(name.trim()).ok().zip(HeaderValue::from_bytes(value.trim().as_bytes()).ok())
+    };
+    let malformed = || Refusal::invalid(format!("`{}` is not a header, such as `x-tier: gold`.", excerpt(line)));
+    line.split_once(':').and_then(parse).ok_or_else(malformed)
+}

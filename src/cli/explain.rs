@@ -1,0 +1,76 @@
+use std::io::{IsTerminal, Read};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::remote::{Address, Remote, inert, print, table};
+use crate::policy::FACTS;
+use crate::scheduler::{Candidate, Explanation, LegExplanation};
+
+#[derive(clap::Args)]
+#[command(after_help = r#"Example: shunter explain '{"model": "qwen", "prompt": "Hello"}' -H 'x-tier: gold'"#)]
+pub struct Options {
+    /// The request's body: JSON, a file that holds it, or - for standard input.
+    #[arg(default_value = "-")]
+    request: String,
+    /// A header of the request. The flag repeats.
+    #[arg(long, short = 'H', value_name = "NAME: VALUE")]
+    header: Vec<String>,
+    /// The request's route [default: judged by the body's fields].
+    #[arg(long)]
+    path: Option<String>,
+    /// The tenant whose request it is.
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// Print JSON instead of tables.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    admin: Address,
+}
+
+pub fn run(Options { request, header, path, tenant, json, admin }: Options) -> Result<()> {
+    let query = url::form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(path.map(|path| ("path", path)))
+        .extend_pairs(tenant.map(|tenant| ("tenant", tenant)))
+        .extend_pairs(header.iter().map(|header| ("header", header)))
+        .finish();
+    let explanation: Explanation = Remote::new(admin)?.ask("POST", &format!("/explain?{query}"), &body(request)?)?;
+    print(&if json { serde_json::to_string(&explanation)? } else { inert(&describe(&explanation)) }).map(drop)
+}
+
+fn body(request: String) -> Result<Vec<u8>> {
+    if request.trim_start().starts_with(['{', '[']) {
+        return Ok(request.into());
+    }
+    if request != "-" {
+        return std::fs::read(&request).with_context(|| format!("cannot read {request}"));
+    }
+    let mut body = Vec::new();
+    ensure!(!std::io::stdin().is_terminal(), "give the request as JSON, as a file's name or on standard input");
+    std::io::stdin().read_to_end(&mut body)?;
+    Ok(body)
+}
+
+fn describe(Explanation { pool, policy, tokens, refusal, legs, .. }: &Explanation) -> String {
+    let summary = format!("pool {pool}, policy {policy}, about {tokens} prompt tokens");
+    let refusal = refusal.iter().map(|refusal| format!("The script is not asked. {refusal}"));
+    Vec::from_iter([summary].into_iter().chain(legs.iter().map(describe_leg)).chain(refusal)).join("\n\n")
+}
+
+fn describe_leg(LegExplanation { leg, verdict, script_error, targets, .. }: &LegExplanation) -> String {
+    let facts = || FACTS.iter().map(|fact| fact.name);
+    let row = |target: &Candidate| {
+        let name = format!("{} {}", if target.chosen { '*' } else { ' ' }, target.url);
+        let values = facts().map(|name| target.facts.get(name).and_then(Value::as_f64)).chain([target.score]);
+        let rounded = |value: f64| if value.abs() < 1000.0 { (value * 100.0).round() / 100.0 } else { value.round() };
+        [name]
+            .into_iter()
+            .chain(values.map(|value| value.map_or("-".into(), |value| rounded(value).to_string())))
+            .collect()
+    };
+    let header = Vec::from_iter(["  worker"].into_iter().chain(facts()).chain(["score"]));
+    let failure = script_error.as_ref().map(|error| format!("The script failed: {error}\n")).unwrap_or_default();
+    let leg = if leg == "regular" { "verdict" } else { leg };
+    format!("{}\n{failure}{leg}: {verdict}", table(&header, 1..header.len(), targets.iter().map(row)))
+}

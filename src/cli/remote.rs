@@ -1,0 +1,102 @@
+//! What the commands that ask a running gateway have in common: its admin listener, and the terminal.
+
+use std::io::{ErrorKind, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use comfy_table::{CellAlignment, Table, presets};
+use http::{HeaderValue, StatusCode};
+use pingora::connectors::TransportConnector;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+use crate::config::WorkerUrl;
+use crate::control::ADMIN_TOKEN_VARIABLE;
+use crate::upstream::{Dialer, Endpoint};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_ANSWER: usize = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct Address {
+    /// The gateway's admin listener. If it wants a token, set SHUNTER_ADMIN_TOKEN.
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9180", value_parser = parse_url)]
+    admin: WorkerUrl,
+}
+
+fn parse_url(text: &str) -> Result<WorkerUrl, &'static str> {
+    let scheme = if text.contains("://") { "" } else { "http://" };
+    format!("{scheme}{text}").parse().map_err(|_| "expected host:port, or an http or https URL")
+}
+
+pub struct Remote {
+    url: WorkerUrl,
+    /// The `Authorization` line, or nothing.
+    credentials: String,
+    dialer: Dialer,
+    runtime: Runtime,
+}
+
+impl Remote {
+    pub fn new(Address { admin }: Address) -> Result<Self> {
+        let token = std::env::var(ADMIN_TOKEN_VARIABLE).unwrap_or_default();
+        let token = token.trim();
+        HeaderValue::from_str(token).map_err(|_| anyhow!("{ADMIN_TOKEN_VARIABLE} holds a control character"))?;
+        Ok(Self {
+            url: admin,
+            credentials: if token.is_empty() { String::new() } else { format!("authorization: Bearer {token}\r\n") },
+            dialer: Dialer { transport: TransportConnector::new(None).into(), timeout: PATIENCE },
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+        })
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, method: &str, path: &str, body: &[u8]) -> Result<T> {
+        let answer =
+            self.runtime.block_on(async { tokio::time::timeout(PATIENCE, self.send(method, path, body)).await? });
+        let (status, answer) =
+            answer.with_context(|| format!("no answer from {}; is the gateway running?", self.url))?;
+        let stranger = || format!("{} is not the admin listener of this version of shunter", self.url);
+        if status.is_success() {
+            return serde_json::from_slice(&answer).with_context(stranger);
+        }
+        let error = &serde_json::from_slice::<Value>(&answer).unwrap_or_default()["error"];
+        match (error["code"].as_str(), error["message"].as_str()) {
+            (Some("invalid_token"), _) => bail!("{} wants its admin token; set {ADMIN_TOKEN_VARIABLE} to it", self.url),
+            (Some("unknown_route"), _) | (_, None) => bail!("{}: it answered {status}", stranger()),
+            (_, Some(message)) => bail!(inert(message)),
+        }
+    }
+
+    async fn send(&self, method: &str, path: &str, body: &[u8]) -> Result<(StatusCode, Bytes)> {
+        let endpoint = Endpoint::new(self.url.clone());
+        let (head, rest) = (endpoint.head(method, path), format!("content-length: {}\r\n\r\n", body.len()));
+        let mut reply =
+            endpoint.send(&self.dialer, &[&head, self.credentials.as_bytes(), rest.as_bytes(), body]).await?;
+        Ok((reply.status, reply.collect(MAX_ANSWER).await?))
+    }
+}
+
+/// Plain columns, of which those in `numbers` are aligned to the right.
+pub fn table(header: &[&str], numbers: std::ops::Range<usize>, rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for column in table.column_iter_mut().take(numbers.end).skip(numbers.start) {
+        column.set_cell_alignment(CellAlignment::Right);
+    }
+    table.trim_fmt()
+}
+
+/// Writes a line, and says whether anyone is still reading.
+pub fn print(text: &str) -> Result<bool> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => Ok(written.map(|()| true)?),
+    }
+}
+
+/// Workers and scripts supply some of what is shown, and must not be able to drive the terminal.
+pub fn inert(text: &str) -> String {
+    text.replace(|character: char| character.is_control() && character != '\n', "\u{fffd}")
+}
