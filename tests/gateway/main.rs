@@ -2,8 +2,12 @@
 
 mod support;
 
+mod explain;
 mod lifecycle;
 mod manual;
+mod metrics;
 mod packaging;
+mod page;
 mod protocols;
+mod status;
 mod telemetry;

@@ -9,22 +9,26 @@
 
 #![allow(dead_code, unused_imports)]
 
+mod browser;
 mod call;
 mod client;
 mod dialect;
 mod engine;
 mod gateway;
 mod raw;
+mod server;
 
 use std::time::{Duration, Instant};
 
 pub use serde_json::{Value, json};
 
+pub use browser::Browser;
 pub use call::{Call, Received};
 pub use client::{Reply, Request, Stream};
 pub use engine::{Act, Engine, MODEL};
 pub use gateway::{Folder, Gateway, Run, pool};
 pub use raw::Raw;
+pub use server::Server;
 
 pub const CHAT: &str = "/v1/chat/completions";
 

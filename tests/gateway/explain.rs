@@ -1,0 +1,116 @@
+//! `shunter explain`.
+
+use std::fs::File;
+
+use crate::support::*;
+
+async fn explain(gateway: &Gateway, args: &[&str]) -> Run {
+    gateway.folder.run(&[&["explain", "--admin", &gateway.admin_address], args].concat()).await
+}
+
+async fn explained(gateway: &Gateway, args: &[&str]) -> Value {
+    let run = explain(gateway, &[args, &["--json"]].concat()).await;
+    serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("{run:?}"))
+}
+
+fn chosen(explanation: &Value) -> &Value {
+    explanation["legs"][0]["targets"].as_array().unwrap().iter().find(|target| target["chosen"] == true).unwrap()
+}
+
+#[tokio::test]
+async fn it_shows_the_facts_and_scores_behind_the_real_choice() {
+    let (a, b) = (Engine::sglang().start().await, Engine::sglang().start().await);
+    let script = "fn pick(req, targets) { targets.min_by(targets.uncached_tokens + 0.5) }";
+    let gateway = Folder::new().file("p.rhai", script).start(&pool("main", "p.rhai", &[&a, &b])).await;
+    let request = chat(&"a long shared prefix ".repeat(500)).to_string();
+    let holder = gateway.post(CHAT, &request).send().await.ok().engine();
+
+    let explanation = explained(&gateway, &[&request]).await;
+    let choice = chosen(&explanation);
+    assert_eq!(choice["url"], holder);
+    assert!(choice["facts"]["cached_tokens"].as_u64() > Some(1000), "{choice}");
+    assert_eq!(choice["score"], choice["facts"]["uncached_tokens"].as_f64().unwrap() + 0.5);
+
+    let shown = explain(&gateway, &[&request]).await.stdout;
+    let marked = Vec::from_iter(shown.lines().filter(|line| line.contains(&format!("* {holder} "))));
+    assert!(matches!(marked[..], [line] if line.ends_with(&choice["score"].to_string())), "{shown}");
+    assert!(shown.contains("uncached_tokens") && shown.contains(&format!("verdict: go to {holder} rank 0")), "{shown}");
+    assert_eq!(gateway.post(CHAT, &request).send().await.ok().engine(), holder);
+}
+
+#[tokio::test]
+async fn it_changes_nothing() {
+    let (a, b) = (Engine::sglang().start().await, Engine::sglang().start().await);
+    let script = r#"fn pick(req, targets) {
+        if req.header("x-fail") != () { throw "asked to"; }
+        if req.header("x-hold") != () { return hold(1); }
+        let warm = targets.prefer(targets.cached_tokens > 0);
+        if req.session == () { warm.next() } else { targets.sticky(req.session, targets[req.header("x-else").len()]) }
+    }"#;
+    let gateway = Folder::new().file("p.rhai", script).start(&pool("main", "p.rhai", &[&a, &b])).await;
+    let request = chat(&"a long shared prefix ".repeat(500)).to_string();
+    let before = gateway.status().await["pools"].clone();
+
+    for (headers, verdict) in [
+        (&[][..], format!("go to {}", a.url)),
+        (&[], format!("go to {}", a.url)),
+        (&["-H", "x-session-id: s", "-H", "x-else: 1"], format!("go to {}", b.url)),
+        (&["-H", "x-session-id: s", "-H", "x-else:"], format!("go to {}", a.url)),
+        (&["-H", "x-hold: yes"], "hold with order 1".into()),
+        (&["-H", "x-fail: yes"], "The script failed: p.rhai:2:".into()),
+    ] {
+        let run = explain(&gateway, &[headers, &[&request]].concat()).await;
+        assert!(run.stdout.contains(&verdict), "{headers:?}: {run:?}");
+    }
+    assert_eq!(gateway.status().await["pools"], before);
+    assert_eq!((a.count(), b.count(), gateway.metric("shunter_requests_total", &[]).await), (0, 0, 0.0));
+    assert_eq!(gateway.post(CHAT, chat("hi")).send().await.ok().engine(), a.url);
+}
+
+#[tokio::test]
+async fn the_script_sees_the_request_as_given_and_not_the_admin_token() {
+    let engine = Engine::sglang().start().await;
+    let script = r#"fn pick(req, targets) {
+        reject(418, `${req.path}|${req.tenant}|${req.header("origin")}|${req.header("authorization")}|${req.field("user")}`)
+    }"#;
+    let config = pool("main", "p.rhai", &[&engine]) + "[tenants.gold]\nkeys = 'k'";
+    let body = json!({"prompt": "hi", "user": "ada"}).to_string();
+    let folder = Folder::new().env("SHUNTER_ADMIN_TOKEN", "sesame").file("p.rhai", script).file("body.json", &body);
+    let gateway = folder.start(&config).await;
+
+    for (args, seen) in [
+        (&[&*body][..], "/v1/completions||||ada"),
+        (&["body.json", "--path", "/v1/embeddings", "--tenant", "gold"], "/v1/embeddings|gold|||ada"),
+        (&["body.json", "-H", "Origin: http://a&b=é"], "/v1/completions||http://a&b=é||ada"),
+    ] {
+        assert_eq!(explained(&gateway, args).await["legs"][0]["verdict"], format!("reject with 418: {seen}"));
+    }
+    let mut piped = gateway.folder.command(&["explain", "--admin", &gateway.admin_address]);
+    piped.stdin(File::open(gateway.folder.path("body.json")).unwrap());
+    let output = tokio::process::Command::from(piped).output().await.unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("||||ada"), "{output:?}");
+
+    for (args, words) in [
+        (&["{nonsense"][..], "not a valid JSON object"),
+        (&["missing.json"], "cannot read missing.json"),
+        (&["body.json", "--tenant", "golf"], "did you mean `gold`?"),
+        (&["body.json", "--path", "/flush_cache"], "not an inference route"),
+        (&["body.json", "-H", "no colon"], "is not a header"),
+        (&["body.json", "-H", "a: b\r\nc: d"], "is not a header"),
+    ] {
+        let run = explain(&gateway, args).await;
+        assert!(run.code == Some(1) && run.stderr.contains(words), "{args:?}: {run:?}");
+    }
+}
+
+#[tokio::test]
+async fn it_covers_both_legs_and_a_request_that_no_script_sees() {
+    let (prefill, decode) = (Engine::sglang().prefill().start().await, Engine::sglang().decode().start().await);
+    let gateway = Gateway::start(&pool("main", "round_robin", &[&prefill, &decode])).await;
+    let shown = explain(&gateway, &[&chat("hi").to_string()]).await.stdout;
+    assert!(shown.contains(&format!("prefill: go to {}", prefill.url)), "{shown}");
+    assert!(shown.contains(&format!("decode: go to {}", decode.url)), "{shown}");
+
+    let shown = explain(&gateway, &[&chat("hi").to_string(), "-H", "X-Data-Parallel-Rank: 7"]).await.stdout;
+    assert!(shown.contains("data_parallel_rank 7 is out of range"), "{shown}");
+}

@@ -1,0 +1,132 @@
+//! `shunter status`, and draining a worker.
+
+use std::process::Stdio;
+
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, Lines};
+use tokio::process::{Child, Command};
+
+use crate::support::*;
+
+async fn status(gateway: &Gateway, flags: &[&str]) -> Run {
+    gateway.folder.run(&[&["status", "--admin", &gateway.admin_address], flags].concat()).await
+}
+
+fn spawn_status(gateway: &Gateway, flags: &[&str]) -> Child {
+    let command = gateway.folder.command(&[&["status", "--admin", &gateway.admin_address], flags].concat());
+    Command::from(command).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap()
+}
+
+async fn reads(lines: &mut Lines<BufReader<impl AsyncRead + Unpin>>, words: &str) {
+    within(words, async { while !lines.next_line().await.unwrap().expect(words).contains(words) {} }).await;
+}
+
+fn fleet(entries: &[String]) -> String {
+    format!("[health]\ninterval = '50ms'\n[pools.main]\npolicy = 'round_robin'\nworkers = [{}]\n", entries.join(", "))
+}
+
+#[tokio::test]
+async fn the_table_has_each_rank_and_what_is_wrong() {
+    let (good, dead) = (Engine::sglang().ranks(2).start().await, Engine::sglang().start().await);
+    dead.die().await;
+    let gateway = Gateway::start(&fleet(&[good.entry("labels = { zone = 'b' }"), dead.entry("")])).await;
+    gateway.post(CHAT, chat("hi")).header("x-data-parallel-rank", 0).send().await;
+    gateway.reconfigure("[pools.main]\npolcy = 1").await;
+
+    let shown = status(&gateway, &[]).await.stdout;
+    let rows = Vec::from_iter(shown.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
+    assert!(shown.contains("not in force: shunter.toml:2:1"), "{shown}");
+    assert!(shown.contains("pool main: ready; policy: round_robin"), "{shown}");
+    assert!(rows.contains(&format!("{} regular up 1 0 0 0 0% - 0 0 zone=b", good.url)), "{shown}");
+    let is_explained = |row: &String| row.starts_with(&format!("{} regular down", dead.url)) && row.contains("refused");
+    assert!(rows.iter().any(is_explained), "{shown}");
+}
+
+#[tokio::test]
+async fn hits_are_counted_where_the_prompt_was_prefilled() {
+    let (prefill, decode) = (Engine::vllm().prefill().start().await, Engine::vllm().decode().start().await);
+    let gateway = Gateway::start(&pool("main", "round_robin", &[&prefill, &decode])).await;
+    gateway.post(CHAT, chat("hi")).send().await.ok();
+    gateway.settles().await;
+    let json: Value = serde_json::from_str(&status(&gateway, &["--json"]).await.stdout).unwrap();
+    let hits = |at: usize| json["pools"][0]["targets"][at]["totals"]["reported_cached_tokens"].clone();
+    assert_eq!([hits(0), hits(1)], [4, 0]);
+    assert!(status(&gateway, &[]).await.stdout.contains(" 57% "));
+}
+
+#[tokio::test]
+async fn a_watch_follows_changes_and_ends_with_its_reader() {
+    let engine = Engine::sglang().start().await;
+    let gateway = Gateway::start(&fleet(&[engine.entry("")])).await;
+    let mut watch = spawn_status(&gateway, &["--watch", "--json"]);
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    reads(&mut lines, r#""state":"up""#).await;
+    engine.die().await;
+    reads(&mut lines, r#""state":"down""#).await;
+    drop(lines);
+    assert!(within("the watch to end", watch.wait()).await.unwrap().success());
+}
+
+#[tokio::test]
+async fn a_wait_ends_when_the_last_stream_of_any_rank_does() {
+    let (leaving, staying) = (Engine::sglang().ranks(2).start().await, Engine::sglang().start().await);
+    let gateway = Gateway::start(&fleet(&[leaving.entry(""), staying.entry("")])).await;
+    leaving.once(Act::Step);
+    let open = gateway.post(CHAT, streamed_chat("hi")).header("x-data-parallel-rank", 1).spawn();
+    let mut call = leaving.call().await;
+    call.begin().await;
+
+    let mut wait = spawn_status(&gateway, &["--wait-drained", &format!("{}/", leaving.url)]);
+    let mut progress = BufReader::new(wait.stderr.take().unwrap()).lines();
+    reads(&mut progress, "without `drain = true`").await;
+    gateway.reconfigure(&fleet(&[leaving.entry("drain = true"), staying.entry("")])).await;
+    reads(&mut progress, "draining: 1 open from this gateway").await;
+    for _ in 0..3 {
+        assert_eq!(gateway.post(CHAT, chat("hi")).send().await.ok().engine(), staying.url);
+    }
+    assert_eq!(wait.try_wait().unwrap(), None);
+
+    call.finish().await;
+    open.await.unwrap().ok();
+    assert!(within("the wait to end", wait.wait()).await.unwrap().success());
+    assert!(status(&gateway, &[]).await.stdout.contains(&format!("{} is drained, and safe to stop", leaving.url)));
+}
+
+#[tokio::test]
+async fn a_worker_that_serves_others_is_not_safe_to_stop() {
+    let engine = Engine::sglang().start().await;
+    engine.page("/v1/loads", 200, json!({"loads": [{"dp_rank": 0, "num_running_reqs": 2}]}));
+    let gateway = Gateway::start(&fleet(&[engine.entry("drain = true")])).await;
+    gateway.reaches(&["draining"]).await;
+    let run = status(&gateway, &["--wait-drained", &engine.url, "--timeout", "1ms"]).await;
+    assert!(run.code == Some(1) && run.stderr.contains("2 from elsewhere"), "{run:?}");
+
+    engine.die().await;
+    assert_eq!(status(&gateway, &["--wait-drained", &engine.url]).await.code, Some(0));
+}
+
+#[tokio::test]
+async fn each_way_of_asking_wrongly_is_named() {
+    let (engine, gone) = (Engine::sglang().start().await, Engine::generic().start().await);
+    gone.die().await;
+    let gateway = Folder::new().env("SHUNTER_ADMIN_TOKEN", "sesame").start(&fleet(&[engine.entry("")])).await;
+    let misspelt = format!("{}/x", engine.url);
+    for (token, flags, words) in [
+        ("", &["--admin", &gateway.admin_address][..], "set SHUNTER_ADMIN_TOKEN"),
+        ("wrong", &["--admin", &gateway.admin_address], "set SHUNTER_ADMIN_TOKEN"),
+        ("two\nlines", &["--admin", &gateway.admin_address], "control character"),
+        ("sesame", &["--admin", &gateway.address], "is not the admin listener"),
+        ("sesame", &["--admin", &gone.url], "is the gateway running?"),
+        ("sesame", &["--admin", &gateway.admin_address, "--wait-drained", &misspelt], "did you mean"),
+    ] {
+        let run = Folder::new().env("SHUNTER_ADMIN_TOKEN", token).run(&[&["status"], flags].concat()).await;
+        assert!(run.code == Some(1) && run.stderr.contains(words), "{flags:?}: {run:?}");
+    }
+    assert_eq!(status(&gateway, &[]).await.code, Some(0));
+}
+
+#[tokio::test]
+async fn a_workers_words_cannot_drive_the_terminal() {
+    let engine = Engine::vllm().models(&["red\x1b[31m"]).start().await;
+    let shown = status(&Gateway::start(&fleet(&[engine.entry("")])).await, &[]).await.stdout;
+    assert!(shown.contains("red\u{fffd}[31m"), "{shown}");
+}
