@@ -19,7 +19,10 @@ use shunter::scheduler::{Decision, Pool, PoolState};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() {
-    println!("{:24} {:>9} {:>14} {:>14} {:>6} {:>12}", "body", "bytes", "scan+splice µs", "serde_json µs", "ratio", "hashing µs");
+    println!(
+        "{:24} {:>9} {:>14} {:>14} {:>6} {:>12}",
+        "body", "bytes", "scan+splice µs", "serde_json µs", "ratio", "hashing µs"
+    );
     for (name, path, body) in bodies() {
         compare_with_round_trip(name, Route::find(&Method::POST, path).unwrap(), &body);
     }
@@ -57,13 +60,15 @@ fn words(vocabulary: &[&str], seed: u64, bytes: usize) -> String {
 }
 
 fn prose(seed: u64, bytes: usize) -> String {
-    let sentence = "Every request that arrives is read once, and then it goes to whichever \"rank\" can answer it soonest.\n";
+    let sentence =
+        "Every request that arrives is read once, and then it goes to whichever \"rank\" can answer it soonest.\n";
     words(&Vec::from_iter(sentence.split_inclusive(' ')), seed, bytes)
 }
 
 fn chat(contents: impl IntoIterator<Item = impl Into<Value>>) -> String {
     let messages = contents.into_iter().map(|content| json!({"role": "user", "content": content.into()}));
-    json!({"model": "m", "max_tokens": 256, "temperature": 0.7, "stream": true, "messages": Vec::from_iter(messages)}).to_string()
+    json!({"model": "m", "max_tokens": 256, "temperature": 0.7, "stream": true, "messages": Vec::from_iter(messages)})
+        .to_string()
 }
 
 fn bodies() -> Vec<(&'static str, &'static str, Bytes)> {

@@ -39,6 +39,8 @@ pub struct Load {
     pub(super) unanswered: u32,
     /// All that there have been.
     pub(super) opened: u64,
+    /// The work of the requests that the current pass over the queue has held for it.
+    pub held_tokens: f64,
     /// The value of `picks` when it was last chosen.
     pub last_pick: u64,
     pub reading: Reading,

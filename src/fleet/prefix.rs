@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::request::Block;
 
 /// A prefix counts as shared once this many prompts have parted from it at the same place.
-const SHARED_AFTER_FORKS: u32 = 8;
+const SHARED_AFTER_FORKS: u16 = 4;
 
 #[derive(Default)]
 pub struct PrefixIndex {
@@ -25,7 +25,9 @@ struct Holders {
     /// Sorted.
     slots: SmallVec<[u32; 2]>,
     /// Prompts whose known part ended here.
-    forks: u32,
+    forks: u16,
+    /// Those of them since it last spread to another target.
+    uses: u16,
 }
 
 struct Cache {
@@ -44,6 +46,8 @@ pub struct Match {
     by_slot: Vec<u32>,
     /// The leading tokens that many prompts have in common, such as a system prompt.
     pub shared_tokens: u32,
+    /// The prompts that have used those since they last spread to another target.
+    pub shared_uses: u16,
 }
 
 impl Match {
@@ -77,7 +81,7 @@ impl PrefixIndex {
     }
 
     pub fn find(&self, prompt: &[Block]) -> Match {
-        let mut found = Match { by_slot: vec![0; self.caches.len()], shared_tokens: 0 };
+        let mut found = Match { by_slot: vec![0; self.caches.len()], ..Match::default() };
         let mut held = prompt.iter().map_while(|block| Some((self.blocks.get(&block.hash)?, block.end))).peekable();
         while let Some((holders, end)) = held.next() {
             // Holders only drop out along a prompt, so their depth is written just where some do.
@@ -85,7 +89,7 @@ impl PrefixIndex {
                 holders.slots.iter().for_each(|slot| found.by_slot[*slot as usize] = end);
             }
             if holders.forks >= SHARED_AFTER_FORKS {
-                found.shared_tokens = end;
+                (found.shared_tokens, found.shared_uses) = (end, holders.uses);
             }
         }
         found
@@ -94,7 +98,7 @@ impl PrefixIndex {
     pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
         let known = prompt.partition_point(|block| self.blocks.contains_key(&block.hash));
         if let Some(holders) = known.checked_sub(1).and_then(|last| self.blocks.get_mut(&prompt[last].hash)) {
-            holders.forks = holders.forks.saturating_add(1);
+            (holders.forks, holders.uses) = (holders.forks.saturating_add(1), holders.uses.saturating_add(1));
         }
         let Some(cache) = self.caches.get(slot) else { return };
         let fitting = prompt.partition_point(|block| u64::from(block.end) <= cache.max_tokens).min(cache.max_blocks);
@@ -145,7 +149,8 @@ impl PrefixIndex {
     }
 
     fn add_holder(&mut self, slot: usize, hash: u64) {
-        let slots = &mut self.blocks.entry(hash).or_default().slots;
+        let Holders { slots, uses, .. } = self.blocks.entry(hash).or_default();
+        *uses = 0;
         if let Err(place) = slots.binary_search(&(slot as u32)) {
             slots.insert(place, slot as u32);
         }

@@ -14,10 +14,18 @@ pub struct Fact {
 }
 
 /// A script that names none of these has no prompt read for it.
-pub const PROMPT_FACTS: [&str; 6] =
-    ["tokens", "shared_tokens", "cached_tokens", "uncached_tokens", "queued_tokens", "active_tokens"];
+pub const PROMPT_FACTS: [&str; 8] = [
+    "tokens",
+    "shared_tokens",
+    "shared_uses",
+    "cached_tokens",
+    "uncached_tokens",
+    "queued_tokens",
+    "held_tokens",
+    "active_tokens",
+];
 
-pub static FACTS: [Fact; 10] = [
+pub static FACTS: [Fact; 11] = [
     Fact {
         name: "rank",
         doc: "The data-parallel rank by which clients name it.",
@@ -47,6 +55,12 @@ pub static FACTS: [Fact; 10] = [
         doc: "Prompt tokens that it has still to prefill.",
         whole: true,
         read: |question, targets| loads(question, targets, |loads, load| loads.queued_tokens(load, question.now)),
+    },
+    Fact {
+        name: "held_tokens",
+        doc: "Prefill of the requests ahead in the queue for which `min_by` or `max_by` last chose it.",
+        whole: true,
+        read: |question, targets| loads(question, targets, |_, load| load.held_tokens),
     },
     Fact {
         name: "active_tokens",

@@ -50,8 +50,8 @@ pub struct Notes {
     pub traits: AtomicU64,
     /// The session to bind to the chosen target.
     pub sticky: Mutex<Option<u64>>,
-    /// The last column that it chose by.
-    pub scores: Mutex<Option<Arc<[f64]>>>,
+    /// The position that it last chose by a column, and that column.
+    pub choice: Mutex<Option<(u32, Arc<[f64]>)>>,
 }
 
 impl Question {

@@ -26,12 +26,21 @@ pub struct Placement {
 
 pub enum Decision {
     Go(Placement),
-    /// Requests with the same `likeness` look alike to the script in all but their prompts.
-    Hold {
-        order: f64,
-        likeness: u64,
-    },
+    Hold(Hold),
     Refuse(Refusal),
+}
+
+pub struct Hold {
+    pub order: f64,
+    /// Equal for requests that look alike to the script in all but their prompts.
+    pub likeness: u64,
+    /// What it would ask of the target that it is waiting for.
+    pub wish: Option<Claim>,
+}
+
+impl Hold {
+    /// For a request that waits on the gateway rather than on a target.
+    const FIRST: Self = Self { order: f64::MIN, likeness: 0, wish: None };
 }
 
 /// One leg as it was put to the script.
@@ -49,7 +58,7 @@ impl Pool {
             let picks = if redo < MAX_REDOS { fleet.loads.lock().picks } else { u64::MAX };
             let (prefill, last) = match self.consult(demand, now) {
                 Ok(asked) => asked,
-                Err(Shortage::Probing) => return Decision::Hold { order: f64::MIN, likeness: 0 },
+                Err(Shortage::Probing) => return Decision::Hold(Hold::FIRST),
                 Err(Shortage::Refused(refusal)) => return Decision::Refuse(refusal),
             };
             let asked = || prefill.iter().chain([&last]);
@@ -61,7 +70,10 @@ impl Pool {
                     let traits =
                         asked().fold(0, |all, asked| all ^ asked.question.notes.traits.load(Ordering::Relaxed));
                     let traits = (traits, last.question.leg as u8, request.rank, &request.model, &request.tenant);
-                    return Decision::Hold { order, likeness: foldhash::fast::FixedState::default().hash_one(traits) };
+                    let likeness = foldhash::fast::FixedState::default().hash_one(traits);
+                    let favourite = last.question.notes.choice.lock().as_ref().map(|(position, _)| *position);
+                    let wish = favourite.map(|position| last.claim_on(position, prefill.is_some()));
+                    return Decision::Hold(Hold { order, likeness, wish });
                 }
                 Verdict::Reject(refusal) => return Decision::Refuse(refusal),
                 Verdict::NoTarget => {
@@ -77,7 +89,7 @@ impl Pool {
             }
         }
         // Its target's slot has gone to another, so this version of the pool is out of date. The queue has the new one.
-        Decision::Hold { order: f64::MIN, likeness: 0 }
+        Decision::Hold(Hold::FIRST)
     }
 
     /// Asks about each leg until one gives no target, and changes nothing. Gives the last leg and any before it.
@@ -137,11 +149,15 @@ impl Asked {
 
     /// `prefilled` says that another leg computes the prompt.
     fn claim(&self, prefilled: bool) -> Option<Claim> {
+        Some(self.claim_on(self.position()?, prefilled))
+    }
+
+    fn claim_on(&self, position: u32, prefilled: bool) -> Claim {
         let (question, request) = (&self.question, self.question.request());
-        let target = question.targets[self.position()? as usize].clone();
+        let target = question.targets[position as usize].clone();
         let (tokens, runs_model) = (request.rough_tokens(), request.route.kind != Kind::Utility);
         let cached = question.notes.matched.get().filter(|_| runs_model).map(|found| found.cached_tokens(target.slot));
-        Some(Claim {
+        Claim {
             work: if runs_model && !prefilled { tokens.saturating_sub(cached.unwrap_or(0)) } else { 0 },
             visible: request.stream || question.leg == Role::Prefill || request.route.kind == Kind::Pooling,
             tenant: request.tenant.clone().filter(|_| question.leg != Role::Prefill),
@@ -149,7 +165,7 @@ impl Asked {
             target,
             tokens,
             cached,
-        })
+        }
     }
 
     /// Records where the prompt and the session went, if the script cares.

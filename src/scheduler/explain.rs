@@ -51,7 +51,7 @@ impl Pool {
 impl Asked {
     fn explain(&self) -> LegExplanation {
         let question = &self.question;
-        let scores = question.notes.scores.lock().clone();
+        let scores = question.notes.choice.lock().clone().map(|(_, scores)| scores);
         let columns: Vec<_> = FACTS.iter().map(|fact| (fact, (fact.read)(question, &question.targets))).collect();
         let candidate = |position: &u32| {
             let at = *position as usize;

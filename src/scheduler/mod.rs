@@ -14,7 +14,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
-pub use decide::{Decision, Placement};
+pub use decide::{Decision, Hold, Placement};
 pub use explain::{Candidate, Explanation, LegExplanation};
 pub use queue::{Outcome, Ticket};
 pub use trial::try_out;

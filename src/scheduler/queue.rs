@@ -10,7 +10,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Decision, Placement, Pool, PoolState};
+use super::{Decision, Hold, Placement, Pool, PoolState};
 use crate::clock::Seconds;
 use crate::error::Refusal;
 use crate::policy::Demand;
@@ -72,7 +72,7 @@ impl Pool {
         match self.decide(demand, now) {
             Decision::Go(placement) => Some(Ok(placement)),
             Decision::Refuse(refusal) => Some(Err(refusal)),
-            Decision::Hold { .. } => None,
+            Decision::Hold(_) => None,
         }
     }
 
@@ -98,6 +98,7 @@ impl Pool {
             self.state.deliver(overdue, Err(Refusal::unavailable("queue_timeout", message)));
         }
 
+        self.state.fleet.loads.lock().slots.iter_mut().for_each(|load| load.held_tokens = 0.0);
         let fronts = queue.lock().fronts();
         let patience = (HOLDS_PER_PASS / fronts.len().max(1)).max(2);
         let mut next: BinaryHeap<_> =
@@ -113,6 +114,8 @@ impl Pool {
         for id in others {
             self.ask_again(id, now, &mut held);
         }
+        // Even if they all leave now, one more pass is due to clear their `held_tokens`.
+        let is_anyone_held = !held.is_empty();
         queue.lock().rearrange(held);
 
         while let Some(last) =
@@ -121,7 +124,7 @@ impl Pool {
             self.state.deliver(last, Err(Refusal::too_many("queue_full", "The gateway's queue is full.")));
         }
         let tick = || (TICK_TOKENS / self.state.fleet.loads.lock().typical_rate()).clamp(0.001, 0.025);
-        (self.state.waiting() > 0).then(tick)
+        (is_anyone_held || self.state.waiting() > 0).then(tick)
     }
 
     /// Says whether it is held again. Its new place takes effect after the pass, so that none is asked twice.
@@ -132,7 +135,10 @@ impl Pool {
         match self.decide(&demand, now) {
             Decision::Go(placement) => self.state.deliver(id, Ok(placement)),
             Decision::Refuse(refusal) => self.state.deliver(id, Err(refusal)),
-            Decision::Hold { order, likeness } => {
+            Decision::Hold(Hold { order, likeness, wish }) => {
+                if let Some(wish) = wish {
+                    self.state.fleet.loads.lock().slots[wish.target.slot].held_tokens += f64::from(wish.work);
+                }
                 held.push((likeness % LANES, sortable(order), id));
                 return true;
             }

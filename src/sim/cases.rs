@@ -64,6 +64,7 @@ struct RequestFacts {
     tenant: Option<String>,
     tokens: Option<u32>,
     shared_tokens: u32,
+    shared_uses: Option<u16>,
     waited_ms: u32,
     attempt: Option<u32>,
     queue_length: usize,
@@ -85,6 +86,7 @@ struct TargetFacts {
     inflight: Option<f64>,
     waiting: Option<f64>,
     queued_tokens: Option<f64>,
+    held_tokens: Option<f64>,
     active_tokens: Option<f64>,
     cached_tokens: Option<u32>,
     kv_usage: Option<f64>,
@@ -150,7 +152,7 @@ fn outcome(pool: &Pool, demand: &Demand, targets: &[TargetFacts]) -> Result<Stri
         bail!(error);
     }
     Ok(match decision {
-        Decision::Hold { order, .. } => format!("hold {order}"),
+        Decision::Hold(hold) => format!("hold {}", hold.order),
         Decision::Refuse(refusal) => format!("reject {}", refusal.status.as_u16()),
         Decision::Go(placement) => {
             let legs = placement.prefill.iter().chain([&placement.main]);
@@ -189,13 +191,15 @@ impl RequestFacts {
                 (Outside { requests, tokens, at: NOW }, facts.active_tokens.unwrap_or(0.0));
             (load.reading.waiting, load.reading.kv_usage) =
                 (facts.waiting.unwrap_or(0.0), facts.kv_usage.unwrap_or(0.0));
+            load.held_tokens = facts.held_tokens.unwrap_or(0.0);
             let index = &mut fleet.index.lock();
             prefix(facts.cached_tokens.unwrap_or(0)).iter().for_each(|block| index.store(slot, block.hash, 1));
         }
         if self.shared_tokens > 0 {
             let holder = targets.iter().position(|facts| facts.cached_tokens >= Some(self.shared_tokens));
             let holder = holder.context("no target has the shared tokens cached")?;
-            (0..100).for_each(|_| fleet.index.lock().insert(holder, prefix(self.shared_tokens)));
+            (0..self.shared_uses.unwrap_or(100))
+                .for_each(|_| fleet.index.lock().insert(holder, prefix(self.shared_tokens)));
         }
         fleet.waiting.store(self.queue_length, Ordering::Relaxed);
         let tenant = self.tenant.as_deref().map(Arc::<str>::from);

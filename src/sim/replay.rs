@@ -127,6 +127,7 @@ pub fn run(arrivals: &[Arrival], layout: &Layout, policy: Arc<Policy>, rate: f64
     replay.schedule(0.0, Event::Arrival(0));
     while let Some(Reverse((time, event))) = replay.events.pop() {
         replay.now = f64::from_bits(time);
+        let is_due = event == Event::Tick;
         let is_change = match event {
             Event::Step(slot) => replay.finish_step(slot),
             Event::Arrival(request) => {
@@ -136,7 +137,7 @@ pub fn run(arrivals: &[Arrival], layout: &Layout, policy: Arc<Policy>, rate: f64
             Event::Tick => std::mem::take(&mut replay.is_ticking),
             Event::HealthCheck => replay.check_health(),
         };
-        if is_change && replay.pool.state.waiting() > 0 {
+        if is_due || (is_change && replay.pool.state.waiting() > 0) {
             replay.pass();
         }
     }

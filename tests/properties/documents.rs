@@ -16,7 +16,9 @@ pub fn object(rng: &mut Rng, depth: u32) -> String {
 
 fn value(rng: &mut Rng, depth: u32) -> String {
     let value = match rng.u8(..if depth < 3 { 7 } else { 4 }) {
-        0 => rng.choice(["true", "false", "null", "0", "-0", "1.5e+3", "-12E-2", "18446744073709551615"]).unwrap().into(),
+        0 => {
+            rng.choice(["true", "false", "null", "0", "-0", "1.5e+3", "-12E-2", "18446744073709551615"]).unwrap().into()
+        }
         1 => rng.i32(..).to_string(),
         2 | 3 => {
             let text = text(rng, 150);
@@ -24,9 +26,15 @@ fn value(rng: &mut Rng, depth: u32) -> String {
         }
         4 => {
             let separator = rng.choice([",", ", ", " ,"]).unwrap();
-            format!("[{}]", Vec::from_iter((0..rng.usize(..60)).map(|_| (rng.u32(..) >> rng.u32(..32)).to_string())).join(separator))
+            format!(
+                "[{}]",
+                Vec::from_iter((0..rng.usize(..60)).map(|_| (rng.u32(..) >> rng.u32(..32)).to_string()))
+                    .join(separator)
+            )
         }
-        5 => format!("[{}{}]", Vec::from_iter((0..rng.usize(..4)).map(|_| value(rng, depth + 1))).join(","), space(rng)),
+        5 => {
+            format!("[{}{}]", Vec::from_iter((0..rng.usize(..4)).map(|_| value(rng, depth + 1))).join(","), space(rng))
+        }
         _ => object(rng, depth),
     };
     format!("{}{value}{}", space(rng), space(rng))

@@ -29,7 +29,12 @@ fn damaged_text_is_refused_exactly_when_serde_json_refuses_it() {
         let text = documents::damage(rng, &text);
         // `IgnoredAny` checks the grammar alone, and so takes lone surrogates and huge numbers as Python does.
         let is_json = str::from_utf8(&text).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
-        assert_eq!(parse(&text).is_ok(), is_json && text.trim_ascii_start().starts_with(b"{"), "{}", text.escape_ascii());
+        assert_eq!(
+            parse(&text).is_ok(),
+            is_json && text.trim_ascii_start().starts_with(b"{"),
+            "{}",
+            text.escape_ascii()
+        );
     });
 }
 
@@ -44,7 +49,9 @@ fn a_splice_changes_its_fields_and_no_other_byte() {
         edits.remove("stream");
         let spliced = edits.apply(&object, |name| name == b"rid").concat();
         serde_json::from_slice::<Value>(&spliced).unwrap();
-        let fields = |object: &Object| Vec::from_iter(object.fields().map(|(name, value)| (name.to_vec(), value.text().to_vec())));
+        let fields = |object: &Object| {
+            Vec::from_iter(object.fields().map(|(name, value)| (name.to_vec(), value.text().to_vec())))
+        };
         let mut expected = fields(&object);
         expected.retain(|(name, _)| !matches!(&name[..], b"bootstrap_room" | b"stream" | b"rid"));
         expected.push(("bootstrap_room".into(), u64::MAX.to_string().into()));
@@ -55,9 +62,14 @@ fn a_splice_changes_its_fields_and_no_other_byte() {
 #[test]
 fn where_python_differs_from_serde_json_it_wins() {
     let huge = "9".repeat(400);
-    let object = parse(format!("\u{feff}{{\"a\":[NaN,Infinity,-Infinity,1e999,{huge}],\"s\":\"x\\ud83d\\u0041\",\"\\udc00\":1}}")).unwrap();
+    let object = parse(format!(
+        "\u{feff}{{\"a\":[NaN,Infinity,-Infinity,1e999,{huge}],\"s\":\"x\\ud83d\\u0041\",\"\\udc00\":1}}"
+    ))
+    .unwrap();
     assert_eq!(object.get("s").unwrap().as_str().unwrap(), "x\u{fffd}A");
-    for refused in ["-NaN", "nan", "+1", "01", "[1,01,2,3]", "[1, 2 3,4]", "1.", "[1,]", "\"\t\"", "\"\\x41\"", "\"\\u12g4\""] {
+    for refused in
+        ["-NaN", "nan", "+1", "01", "[1,01,2,3]", "[1, 2 3,4]", "1.", "[1,]", "\"\t\"", "\"\\x41\"", "\"\\u12g4\""]
+    {
         assert!(parse(format!("{{\"a\":{refused}}}")).is_err(), "{refused}");
     }
 }

@@ -20,12 +20,17 @@ fn each_target_forgets_like_a_plain_lru_cache() {
         // Some are bound by their tokens and some by their share of the index.
         let room: Vec<_> = (0..5).map(|_| (rng.usize(0..40), rng.usize(0..40))).collect();
         let (mut index, mut caches) = (PrefixIndex::default(), vec![Vec::<u64>::new(); room.len()]);
-        room.iter().enumerate().for_each(|(slot, (by_tokens, by_count))| index.resize(slot, 16 * *by_tokens as u64, *by_count));
+        room.iter()
+            .enumerate()
+            .for_each(|(slot, (by_tokens, by_count))| index.resize(slot, 16 * *by_tokens as u64, *by_count));
         for _ in 0..200 {
             let (prompt, slot) = (prompt(rng), rng.usize(..room.len()));
             let found = index.find(&prompt);
             for (slot, cache) in caches.iter().enumerate() {
-                assert_eq!(found.cached_tokens(slot), 16 * prompt.iter().take_while(|block| cache.contains(&block.hash)).count() as u32);
+                assert_eq!(
+                    found.cached_tokens(slot),
+                    16 * prompt.iter().take_while(|block| cache.contains(&block.hash)).count() as u32
+                );
             }
             index.insert(slot, &prompt);
             caches[slot].retain(|hash| prompt.iter().all(|block| block.hash != *hash));

@@ -25,7 +25,8 @@ fn spelling_makes_no_difference_and_a_later_turn_extends_an_earlier() {
         let parts = format!(r#"[ {{"text": {}, "type": "text"}} ]"#, documents::string(rng, &first));
         assert_eq!(chat(format!(r#"{{"messages": [{{"content": {parts}, "role": "user"}}], "n": 1}}"#)), plain);
 
-        let longer = chat(json!({"messages": [{"role": "user", "content": first}, {"role": "assistant", "content": second}]}));
+        let longer =
+            chat(json!({"messages": [{"role": "user", "content": first}, {"role": "assistant", "content": second}]}));
         assert_eq!(shared_blocks(&plain, &longer), plain.blocks.len());
     });
 }
@@ -34,7 +35,13 @@ fn spelling_makes_no_difference_and_a_later_turn_extends_an_earlier() {
 fn whatever_splits_the_engines_cache_splits_ours() {
     let base = json!({"model": "m", "messages": [{"role": "user", "content": "word ".repeat(400)}]});
     let tools = json!([{"type": "function", "function": {"name": "f"}}]);
-    for (key, value) in [("model", json!("m:adapter")), ("cache_salt", json!("s")), ("lora_path", json!("a")), ("extra_key", json!("k")), ("tools", tools)] {
+    for (key, value) in [
+        ("model", json!("m:adapter")),
+        ("cache_salt", json!("s")),
+        ("lora_path", json!("a")),
+        ("extra_key", json!("k")),
+        ("tools", tools),
+    ] {
         let mut changed = base.clone();
         changed[key] = value;
         assert_eq!(shared_blocks(&chat(&base), &chat(changed)), 0, "{key}");

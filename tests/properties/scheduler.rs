@@ -61,7 +61,8 @@ fn counts_balance_over_any_sequence_of_events() {
         let reload = |rng: &mut Rng| {
             let roles = rng.choice([[None; 2], [Some(Role::Prefill), Some(Role::Decode)]]).unwrap();
             let first = rng.u16(1..5);
-            let workers = Vec::from_iter((first..first + 3).map(|port| (port, roles[usize::from(port % 2)], rng.u16(1..3))));
+            let workers =
+                Vec::from_iter((first..first + 3).map(|port| (port, roles[usize::from(port % 2)], rng.u16(1..3))));
             pool(&policies[rng.usize(..2)], &workers, &state)
         };
         let (mut pool, mut leases, mut tickets, mut now) = (reload(rng), Vec::<Lease>::new(), Vec::new(), 0.0);
@@ -70,7 +71,8 @@ fn counts_balance_over_any_sequence_of_events() {
             match rng.u8(..12) {
                 0..4 => {
                     let content = rng.alphabetic().to_string().repeat(rng.usize(..40_000));
-                    let body = json!({"messages": [{"content": content}], "stream": rng.bool(), "max_tokens": rng.u8(..)});
+                    let body =
+                        json!({"messages": [{"content": content}], "stream": rng.bool(), "max_tokens": rng.u8(..)});
                     let demand = demand(&pool, body, now);
                     match pool.submit(&demand, now) {
                         Some(outcome) => sender.send(((), outcome)).unwrap(),
@@ -94,14 +96,20 @@ fn counts_balance_over_any_sequence_of_events() {
         }
         drop((tickets, leases));
         let loads = state.fleet.loads.lock();
-        assert!(loads.slots.iter().all(|load| (load.requests(), load.active_tokens, loads.queued_tokens(load, now)) == (0.0, 0.0, 0.0)));
+        assert!(
+            loads
+                .slots
+                .iter()
+                .all(|load| (load.requests(), load.active_tokens, loads.queued_tokens(load, now)) == (0.0, 0.0, 0.0))
+        );
         assert_eq!((state.waiting(), loads.tenant_inflight("tenant")), (0, 0));
     });
 }
 
 #[test]
 fn waiters_go_lowest_order_first_and_no_arrival_overtakes_them() {
-    let (pool, (sender, outcomes)) = (pool(&policy(ONE_AT_A_TIME), &[(1, None, 1)], &PoolState::default()), mpsc::channel());
+    let (pool, (sender, outcomes)) =
+        (pool(&policy(ONE_AT_A_TIME), &[(1, None, 1)], &PoolState::default()), mpsc::channel());
     let mut running = place(&pool, json!({}), 0.0);
     let mut orders = Vec::from_iter(-150..150);
     fastrand::Rng::with_seed(1).shuffle(&mut orders);
@@ -121,9 +129,11 @@ fn waiters_go_lowest_order_first_and_no_arrival_overtakes_them() {
 
 #[test]
 fn thousands_waiting_for_a_busy_rank_do_not_block_another() {
-    let (pool, (sender, outcomes)) = (pool(&policy(ONE_AT_A_TIME), &[(1, None, 2)], &PoolState::default()), mpsc::channel());
+    let (pool, (sender, outcomes)) =
+        (pool(&policy(ONE_AT_A_TIME), &[(1, None, 2)], &PoolState::default()), mpsc::channel());
     let [_busy, freed] = [0, 1].map(|rank| place(&pool, json!({"routed_dp_rank": rank}), 0.0));
-    let join = |rank: u8| wait(&pool, demand(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender);
+    let join =
+        |rank: u8| wait(&pool, demand(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender);
     let _tickets: Vec<_> = std::iter::repeat_n(0, 3000).chain([1]).map(join).collect();
     pool.pass(0.0);
     drop(freed);
@@ -149,7 +159,8 @@ fn concurrent_decisions_never_overfill_a_target() {
 
 #[test]
 fn the_prefill_rate_is_learned_with_and_without_streaming() {
-    let policy = std::panic::AssertUnwindSafe(policy("fn pick(req, targets) { targets.min_by(targets.queued_tokens) }"));
+    let policy =
+        std::panic::AssertUnwindSafe(policy("fn pick(req, targets) { targets.min_by(targets.queued_tokens) }"));
     for_seeds(8, |rng| {
         let (pool, stream) = (pool(&policy, &[(1, None, 1)], &PoolState::default()), rng.bool());
         let (rate, mut now) = (rng.choice([1_500.0, 80_000.0]).unwrap(), 0.0);

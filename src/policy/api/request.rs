@@ -30,6 +30,9 @@ const PROPERTIES: &[Property] = &[
     ("shared_tokens", "int", "Leading tokens that many prompts share, such as a system prompt.", |q| {
         INT::from(q.matched().shared_tokens).into()
     }),
+    ("shared_uses", "int", "Prompts that have used those since they last spread to another target.", |q| {
+        INT::from(q.matched().shared_uses).into()
+    }),
     ("max_tokens", "?", "The client's limit on new tokens.", |q| {
         or_unit(q.request().max_tokens().map(|limit| limit as INT))
     }),

@@ -74,9 +74,9 @@ impl Targets {
     }
 
     fn choose_by(&self, column: Column, sign: f64) -> Fallible<Chosen> {
-        let chosen = self.lowest(|position| sign * column.values[position]);
-        *self.question.notes.scores.lock() = Some(column.values);
-        chosen.ok_or_else(no_target)
+        let chosen = self.lowest(|position| sign * column.values[position]).ok_or_else(no_target)?;
+        *self.question.notes.choice.lock() = Some((chosen.position, column.values));
+        Ok(chosen)
     }
 
     fn nth(&self, index: INT) -> Fallible<Chosen> {
