@@ -13,6 +13,7 @@ pub mod metrics;
 pub mod policy;
 pub mod proxy;
 pub mod recent;
+pub mod replicas;
 pub mod request;
 pub mod scheduler;
 pub mod server;

@@ -34,6 +34,8 @@ pub struct PoolStatus {
     pub last_script_error: Option<Diagnostic>,
     pub queued: usize,
     pub prefix_blocks: usize,
+    /// With `[replicas]`, the gateways that share it, this one included. 0 while the store is out of reach.
+    pub gateways: Option<usize>,
     pub targets: Vec<TargetStatus>,
 }
 
@@ -86,13 +88,13 @@ impl Status {
             buffered_bytes: proxy::buffered_bytes(),
             reloads: gateway.reloads.lock().clone(),
             needs_restart: snapshot.settings.needs_restart,
-            pools: snapshot.pools.iter().map(|served| PoolStatus::of(served, now)).collect(),
+            pools: snapshot.pools.iter().map(|served| PoolStatus::of(gateway, served, now)).collect(),
         }
     }
 }
 
 impl PoolStatus {
-    fn of(ServedPool { pool, models, .. }: &ServedPool, now: Seconds) -> Self {
+    fn of(gateway: &Gateway, ServedPool { pool, models, .. }: &ServedPool, now: Seconds) -> Self {
         let (fleet, errors) = (&pool.state.fleet, &pool.state.script_errors);
         let (prefix_blocks, last_script_error) = (fleet.index.lock().entries(), errors.last.lock().clone());
         Self {
@@ -104,6 +106,7 @@ impl PoolStatus {
             last_script_error,
             queued: pool.state.waiting(),
             prefix_blocks,
+            gateways: gateway.replicas.gateways(&pool.name),
             targets: pool.targets.iter().map(|target| TargetStatus::of(target, &fleet.loads.lock(), now)).collect(),
         }
     }

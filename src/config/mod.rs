@@ -3,6 +3,7 @@
 mod files;
 mod parse;
 mod pool;
+mod replicas;
 mod telemetry;
 mod values;
 
@@ -17,6 +18,7 @@ use serde::Deserialize;
 pub use files::Files;
 pub use parse::{Mistake, Source};
 pub use pool::{Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
+pub use replicas::Replicas;
 pub use telemetry::{OtlpConfig, TelemetryConfig};
 pub use values::{Period, Secret, Secrets, Size, WorkerUrl, parse_address};
 
@@ -33,6 +35,7 @@ pub struct Config {
     pub retries: Retries,
     pub health: Health,
     pub telemetry: TelemetryConfig,
+    pub replicas: Option<Replicas>,
 }
 
 /// The only table that needs a restart.

@@ -28,6 +28,7 @@ use crate::config::{Files, WorkerConfig, WorkerUrl};
 use crate::error::Diagnostic;
 use crate::fleet::Worker;
 use crate::metrics::PoolMetrics;
+use crate::replicas::Replicas;
 use crate::scheduler::{Pool, PoolState};
 use crate::telemetry::Telemetry;
 use crate::upstream::Dialer;
@@ -41,6 +42,7 @@ pub struct Gateway {
     pub telemetry: Telemetry,
     /// Set once the process has been told to stop.
     pub stopping: AtomicBool,
+    pub replicas: Replicas,
     topology_changed: Notify,
 }
 
@@ -68,6 +70,7 @@ pub fn start(origin: Origin, files: Files, settings: Settings) -> std::io::Resul
         unrouted: PoolMetrics::new("").into(),
         telemetry: Telemetry::start(),
         stopping: AtomicBool::new(false),
+        replicas: Replicas::default(),
         topology_changed: Notify::new(),
     });
     let ca_file = settings.worker_ca.as_ref().map(|path| path.display().to_string());
@@ -120,6 +123,7 @@ impl Publisher {
             self.renew_pool(name, former.pool(name).map(|served| &**served), retired.remove(name).unwrap_or_default())
         });
         let snapshot = Arc::new(Snapshot::new(settings.clone(), pools.collect()));
+        self.gateway.replicas.follow(settings.store.as_ref(), snapshot.pools.iter().map(|served| &served.pool));
         self.gateway.snapshot.store(snapshot.clone());
 
         former

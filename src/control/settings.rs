@@ -13,6 +13,7 @@ use rustls::sign::CertifiedKey;
 use crate::config::{Config, Files, Mistake, Secret, Source, Tls};
 use crate::error::Diagnostic;
 use crate::policy::Policy;
+use crate::replicas::Store;
 use crate::scheduler::try_out;
 use crate::telemetry::Destinations;
 
@@ -39,6 +40,7 @@ pub struct Settings {
     pub certificate: Option<Arc<CertifiedKey>>,
     pub worker_ca: Option<PathBuf>,
     pub destinations: Option<Arc<Destinations>>,
+    pub store: Option<Store>,
     /// The file's `[server]` differs from the one in force.
     pub needs_restart: bool,
 }
@@ -119,6 +121,8 @@ impl Settings {
         let certificate = certificate.transpose().map_err(|error| Mistake::new(&["server", "tls"], error))?;
         let worker_ca = config.server.worker_ca.as_ref().map(|path| authorities(path, files));
         let worker_ca = worker_ca.transpose().map_err(|error| Mistake::new(&["server", "worker_ca"], error))?;
+        let store = config.replicas.as_ref().map(|replicas| Store::read(replicas, files));
+        let store = store.transpose().map_err(|error| Mistake::new(&["replicas", "store"], error))?;
         let tenants = tenants(&config, files, running)?;
         let destinations = Destinations::new(&config.telemetry, files)?;
         Ok(Self {
@@ -130,6 +134,7 @@ impl Settings {
             certificate,
             worker_ca,
             destinations,
+            store,
             needs_restart: false,
         })
     }

@@ -9,5 +9,6 @@ mod metrics;
 mod packaging;
 mod page;
 mod protocols;
+mod replicas;
 mod status;
 mod telemetry;

@@ -1,0 +1,163 @@
+//! One pool's connection to the store, where it has two streams: a short one of bulletins, and a long one of memories
+//! that a newcomer reads from its start.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::streams::{StreamId, StreamMaxlen, StreamReadOptions, StreamReadReply};
+use redis::{AsyncCommands, AsyncConnectionConfig, RedisResult};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::Store;
+use super::message::{Bulletin, VERSION, encode};
+use super::outbox::Outbox;
+use super::peers::Peers;
+use crate::clock;
+use crate::scheduler::Pool;
+use crate::throttle::throttled;
+
+/// The longest that a live gateway is silent.
+const BEAT: Duration = Duration::from_millis(500);
+const STORE_TIMEOUT: Duration = Duration::from_secs(3);
+const PROBE_WAIT: Duration = Duration::from_secs(10);
+/// A reader that falls further behind asks for a census.
+const BULLETINS_KEPT: usize = 4096;
+const ENTRIES_PER_READ: usize = 256;
+/// The streams of a pool that nobody serves any more go after this many seconds.
+const ABANDONED_AFTER: i64 = 3600;
+const FIELD: &str = "m";
+
+pub struct Link {
+    store: Store,
+    pool_name: Arc<str>,
+    bulletins: String,
+    memories: String,
+    outbox: Arc<Outbox>,
+    gateways: Arc<AtomicUsize>,
+}
+
+impl Link {
+    pub fn new(store: Store, pool: &Arc<str>, outbox: Arc<Outbox>, gateways: Arc<AtomicUsize>) -> Self {
+        let key = |stream| format!("{}:v{VERSION}:{pool}:{stream}", store.stated.name);
+        Self { bulletins: key("load"), memories: key("history"), pool_name: pool.clone(), store, outbox, gateways }
+    }
+
+    pub async fn run(self, mut pool: watch::Receiver<Arc<Pool>>) {
+        // History is read once, and what it says of ranks that are not known yet would be lost.
+        _ = timeout(PROBE_WAIT, pool.wait_for(|pool| !pool.workers.is_empty() && !pool.is_probing())).await;
+        let (mut last_memory, mut last_cause) = (String::from("0-0"), String::new());
+        loop {
+            let Err(error) = self.share(&mut pool, &mut last_memory).await;
+            let cause = error.to_string();
+            if self.gateways.swap(0, Ordering::Relaxed) > 0 || cause != last_cause {
+                log::warn!("pool {}: routing alone, as the replicas' store fails: {cause}", self.pool_name);
+            }
+            last_cause = cause;
+            sleep(BEAT).await;
+        }
+    }
+
+    async fn share(&self, pool: &mut watch::Receiver<Arc<Pool>>, last_memory: &mut String) -> RedisResult<Infallible> {
+        let limit = Some(STORE_TIMEOUT);
+        let config = AsyncConnectionConfig::new().set_connection_timeout(limit).set_response_timeout(limit);
+        let client = self.store.client()?;
+        // A blocking read takes a connection to itself.
+        let connect = || client.get_multiplexed_async_connection_with_config(&config);
+        let (reader, mut writer) = tokio::try_join!(connect(), connect())?;
+
+        // An empty entry marks where our listening starts, and shows that the store takes writes.
+        let start: String =
+            writer.xadd_maxlen(&self.bulletins, StreamMaxlen::Approx(BULLETINS_KEPT), "*", &[(FIELD, "")]).await?;
+        // Ids are the store's times, and another store's clock may be behind.
+        if milliseconds(&start) < milliseconds(last_memory) {
+            *last_memory = "0-0".into();
+        }
+        self.outbox.start_over();
+        tokio::select! {
+            failure = self.write(writer) => failure,
+            failure = self.read(reader, pool, start, last_memory) => failure,
+        }
+    }
+
+    /// Sends news at once. What comes while a write is under way goes together in the next.
+    async fn write(&self, mut store: MultiplexedConnection) -> RedisResult<Infallible> {
+        let mut renew_at = 0.0;
+        loop {
+            let (now, mut commands) = (clock::now(), redis::pipe());
+            let (bulletin, memories) = self.outbox.take(now);
+            let mut append =
+                |key, kept, entry| _ = commands.xadd_maxlen(key, StreamMaxlen::Approx(kept), "*", &[(FIELD, entry)]);
+            append(&self.bulletins, BULLETINS_KEPT, encode(&bulletin));
+            memories.into_iter().for_each(|memory| append(&self.memories, self.store.stated.history.get(), memory));
+            if now >= renew_at {
+                commands.expire(&self.bulletins, ABANDONED_AFTER).expire(&self.memories, ABANDONED_AFTER);
+                renew_at = now + BEAT.as_secs_f64();
+            }
+            commands.exec_async(&mut store).await?;
+            _ = timeout(BEAT, self.outbox.has_news.notified()).await;
+        }
+    }
+
+    async fn read(
+        &self,
+        mut store: MultiplexedConnection,
+        pool: &mut watch::Receiver<Arc<Pool>>,
+        mut last_bulletin: String,
+        last_memory: &mut String,
+    ) -> RedisResult<Infallible> {
+        let mut peers = Peers::new(self.outbox.id, &pool.borrow_and_update());
+        let options = StreamReadOptions::default().block(BEAT.as_millis() as usize).count(ENTRIES_PER_READ);
+        loop {
+            let (keys, after) = ([&self.bulletins, &self.memories], [&last_bulletin, &*last_memory]);
+            let reply: Option<StreamReadReply> = store.xread_options(&keys, &after, &options).await?;
+            if pool.has_changed().unwrap_or(false) {
+                peers.renew(&pool.borrow_and_update());
+            }
+            for stream in reply.unwrap_or_default().keys {
+                for entry in stream.ids {
+                    if stream.key == self.memories {
+                        self.decode(&entry).into_iter().for_each(|memory| peers.recall(memory));
+                        *last_memory = entry.id;
+                    } else {
+                        self.decode(&entry).into_iter().for_each(|bulletin| self.hear(bulletin, &mut peers));
+                        last_bulletin = entry.id;
+                    }
+                }
+            }
+            let gateways = 1 + peers.alive(clock::now());
+            if self.gateways.swap(gateways, Ordering::Relaxed) != gateways {
+                log::info!("pool {}: gateways that share it: {gateways}", self.pool_name);
+            }
+        }
+    }
+
+    fn hear(&self, bulletin: Bulletin, peers: &mut Peers) {
+        if bulletin.from == self.outbox.id {
+            return;
+        }
+        if bulletin.wants_census {
+            self.outbox.give_census();
+        }
+        if !peers.hear(bulletin, clock::now()) {
+            self.outbox.ask_for_census();
+        }
+    }
+
+    fn decode<T: DeserializeOwned>(&self, entry: &StreamId) -> Option<T> {
+        let bytes = entry.get::<Vec<u8>>(FIELD).filter(|bytes| !bytes.is_empty())?;
+        let message = rmp_serde::from_slice(&bytes).ok();
+        if message.is_none() {
+            throttled!(warn, "pool {}: skipping entry {} of the replicas' store: unreadable", self.pool_name, entry.id);
+        }
+        message
+    }
+}
+
+fn milliseconds(id: &str) -> Option<u64> {
+    id.split('-').next()?.parse().ok()
+}

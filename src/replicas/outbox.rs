@@ -1,0 +1,145 @@
+//! What this gateway has done and not yet told. It takes deeds at any rate, with or without a store, in bounded room.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::message::{Bulletin, Change, GatewayId, Memory, Opening, Subject, encode};
+use crate::clock::Seconds;
+use crate::fleet::{Claim, Deed, Target};
+
+/// Past this many, a census takes their place.
+const MAX_CHANGES: usize = 16_384;
+/// Past this, the oldest are forgotten.
+const MAX_MEMORY_BYTES: usize = 32 << 20;
+const MEMORIES_PER_WRITE: usize = 512;
+/// A million tokens.
+const MAX_BLOCKS: usize = 4096;
+/// A census can be large, and takes a moment to come.
+const ASK_EVERY: Seconds = 0.25;
+
+pub struct Outbox {
+    pub id: GatewayId,
+    pub has_news: Notify,
+    pending: Mutex<Pending>,
+}
+
+#[derive(Default)]
+struct Pending {
+    /// With the time at which each was sent.
+    open: BTreeMap<u64, (Opening, Seconds)>,
+    number: u64,
+    changes: Vec<Change>,
+    owes_census: bool,
+    wants_census: bool,
+    may_ask_at: Seconds,
+    memories: VecDeque<Vec<u8>>,
+    memory_bytes: usize,
+}
+
+impl Outbox {
+    pub fn new() -> Self {
+        Self { id: fastrand::u64(..), has_news: Notify::new(), pending: Mutex::default() }
+    }
+
+    pub fn note(&self, deed: Deed) {
+        match deed {
+            Deed::Opened(lease, claim, sent) => self.pending.lock().opened(lease, claim, sent),
+            Deed::Answered(lease) => self.pending.lock().answered(lease),
+            Deed::Completed(lease, output) => self.pending.lock().ended(lease, Change::Completed(lease, output)),
+            Deed::Closed(lease) => self.pending.lock().ended(lease, Change::Closed(lease)),
+            Deed::Placed(_, []) | Deed::Retracted(_, []) => return,
+            Deed::Placed(target, blocks) => {
+                let blocks = blocks.iter().take(MAX_BLOCKS).map(|block| (block.hash, block.end));
+                self.remember(target, Subject::Prompt(blocks.collect()));
+            }
+            Deed::Retracted(target, blocks) => {
+                let hashes = blocks.iter().take(MAX_BLOCKS).map(|block| block.hash);
+                self.remember(target, Subject::Retraction(hashes.collect()));
+            }
+            Deed::Bound(target, session) => self.remember(target, Subject::Session(session)),
+        }
+        self.has_news.notify_one();
+    }
+
+    /// For a new connection, on which nobody can be assumed to have heard anything.
+    pub fn start_over(&self) {
+        let pending = &mut *self.pending.lock();
+        pending.drop_changes();
+        (pending.wants_census, pending.may_ask_at) = (true, 0.0);
+    }
+
+    pub fn ask_for_census(&self) {
+        self.pending.lock().wants_census = true;
+    }
+
+    pub fn give_census(&self) {
+        self.pending.lock().owes_census = true;
+        self.has_news.notify_one();
+    }
+
+    /// The next bulletin, and the memories to go with it.
+    pub fn take(&self, now: Seconds) -> (Bulletin, Vec<Vec<u8>>) {
+        let pending = &mut *self.pending.lock();
+        let memories = Vec::from_iter(pending.memories.drain(..pending.memories.len().min(MEMORIES_PER_WRITE)));
+        pending.memory_bytes -= memories.iter().map(Vec::len).sum::<usize>();
+        if !pending.memories.is_empty() {
+            self.has_news.notify_one();
+        }
+        let wants_census = now >= pending.may_ask_at && std::mem::take(&mut pending.wants_census);
+        if wants_census {
+            pending.may_ask_at = now + ASK_EVERY;
+        }
+        let aged = |(opening, sent): &(Opening, Seconds)| Opening { age: now - sent, ..opening.clone() };
+        let census = std::mem::take(&mut pending.owes_census).then(|| pending.open.values().map(aged).collect());
+        pending.number += 1;
+        let changes = std::mem::take(&mut pending.changes);
+        (Bulletin { from: self.id, number: pending.number, changes, census, wants_census }, memories)
+    }
+
+    fn remember(&self, target: &Target, of: Subject) {
+        let memory = encode(&Memory { from: self.id, target: target.id, of });
+        let pending = &mut *self.pending.lock();
+        pending.memory_bytes += memory.len();
+        pending.memories.push_back(memory);
+        while let Some(oldest) = pending.memories.pop_front_if(|_| pending.memory_bytes > MAX_MEMORY_BYTES) {
+            pending.memory_bytes -= oldest.len();
+        }
+    }
+}
+
+impl Pending {
+    fn opened(&mut self, lease: u64, claim: &Claim, sent: Seconds) {
+        let Claim { tokens, work, visible, .. } = *claim;
+        let opening =
+            Opening { lease, target: claim.target.id, tokens, work, visible, tenant: claim.tenant.clone(), age: 0.0 };
+        self.open.insert(lease, (opening.clone(), sent));
+        self.push(Change::Opened(opening));
+    }
+
+    fn answered(&mut self, lease: u64) {
+        if let Some((opening, _)) = self.open.get_mut(&lease) {
+            opening.work = 0;
+            self.push(Change::Answered(lease));
+        }
+    }
+
+    fn ended(&mut self, lease: u64, change: Change) {
+        if self.open.remove(&lease).is_some() {
+            self.push(change);
+        }
+    }
+
+    fn push(&mut self, change: Change) {
+        self.changes.push(change);
+        if self.changes.len() > MAX_CHANGES {
+            self.drop_changes();
+        }
+    }
+
+    /// The skipped number makes everyone go by the census.
+    fn drop_changes(&mut self) {
+        (self.changes, self.number, self.owes_census) = (Vec::new(), self.number + 1, true);
+    }
+}

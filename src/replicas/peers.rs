@@ -1,0 +1,102 @@
+//! Enters what the other gateways report into this one's fleet.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::message::{Bulletin, Change, GatewayId, Memory, Opening, Subject};
+use crate::clock::Seconds;
+use crate::fleet::{Claim, Fleet, Lease, Target};
+use crate::request::Block;
+use crate::scheduler::Pool;
+
+/// A gateway that is silent for this long is taken for dead.
+const EXPIRY: Seconds = 3.0;
+
+/// Dropping it gives back all the load that it has mirrored.
+pub struct Peers {
+    own_id: GatewayId,
+    known: Known,
+    peers: HashMap<GatewayId, Peer>,
+}
+
+/// The pool as this gateway has it. Reports of any other target are ignored.
+struct Known {
+    fleet: Arc<Fleet>,
+    targets: HashMap<u64, Target>,
+}
+
+#[derive(Default)]
+struct Peer {
+    last_number: u64,
+    last_heard: Seconds,
+    leases: HashMap<u64, Lease>,
+}
+
+impl Peers {
+    pub fn new(own_id: GatewayId, pool: &Pool) -> Self {
+        Self { own_id, known: Known::of(pool), peers: HashMap::default() }
+    }
+
+    pub fn renew(&mut self, pool: &Pool) {
+        self.known = Known::of(pool);
+    }
+
+    /// Forgets the dead, and counts the rest.
+    pub fn alive(&mut self, now: Seconds) -> usize {
+        self.peers.retain(|_, peer| now - peer.last_heard < EXPIRY);
+        self.peers.len()
+    }
+
+    /// Says whether the sender's load is known now. If not, that takes a census.
+    pub fn hear(&mut self, bulletin: Bulletin, now: Seconds) -> bool {
+        let followed = self.peers.remove(&bulletin.from).filter(|peer| peer.last_number + 1 == bulletin.number);
+        let (mut peer, changes) = match (followed, bulletin.census) {
+            (Some(peer), _) => (peer, bulletin.changes),
+            (None, Some(census)) => (Peer::default(), census.into_iter().map(Change::Opened).collect()),
+            (None, None) => return false,
+        };
+        for change in changes {
+            match change {
+                Change::Opened(opening) => peer.leases.extend(self.known.mirror(opening, now)),
+                Change::Answered(lease) => _ = peer.leases.get_mut(&lease).map(|lease| lease.first_token(now)),
+                Change::Completed(lease, output) => _ = peer.leases.remove(&lease).map(|it| it.complete(now, output)),
+                Change::Closed(lease) => _ = peer.leases.remove(&lease),
+            }
+        }
+        self.peers.insert(bulletin.from, Peer { last_number: bulletin.number, last_heard: now, ..peer });
+        true
+    }
+
+    pub fn recall(&self, memory: Memory) {
+        let (fleet, Some(target)) = (&self.known.fleet, self.known.targets.get(&memory.target)) else { return };
+        match memory.of {
+            // Our own too: where two gateways bind a session at once, all end up with the one that was stored last.
+            Subject::Session(session) => _ = fleet.sticky.lock().put(session, target.id),
+            _ if memory.from == self.own_id => {}
+            Subject::Prompt(blocks) if !blocks.is_sorted_by_key(|(_, end)| end) => {}
+            Subject::Prompt(blocks) => {
+                let blocks = Vec::from_iter(blocks.into_iter().map(|(hash, end)| Block { hash, end }));
+                fleet.index.lock().insert(target.slot, &blocks);
+            }
+            Subject::Retraction(hashes) => {
+                let mut index = fleet.index.lock();
+                hashes.into_iter().for_each(|hash| index.remove(target.slot, hash));
+            }
+        }
+    }
+}
+
+impl Known {
+    fn of(pool: &Pool) -> Self {
+        let targets = pool.targets.iter().map(|target| (target.id, target.clone())).collect();
+        Self { fleet: pool.state.fleet.clone(), targets }
+    }
+
+    fn mirror(&self, opening: Opening, now: Seconds) -> Option<(u64, Lease)> {
+        let Opening { lease, target, tokens, work, visible, tenant, age } = opening;
+        let target = self.targets.get(&target)?.clone();
+        let claim = Claim { target, tokens, cached: None, work, visible, tenant, is_own: false };
+        Some((lease, self.fleet.mirror(claim, now - age.max(0.0))?))
+    }
+}
