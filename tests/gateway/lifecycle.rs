@@ -4,9 +4,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::net::UnixDatagram;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::net::{TcpStream, UnixDatagram};
 
 use crate::support::*;
 
@@ -35,6 +37,21 @@ async fn open_stream(engine: &Engine, request: Request) -> (Call, Stream) {
 async fn finish((mut call, stream): (Call, Stream)) {
     call.finish().await;
     assert_eq!(stream.rest().await.ok().events(), ["[DONE]"]);
+}
+
+/// A connection that takes answers at a few megabytes a second.
+async fn slow_link(address: &str) -> DuplexStream {
+    let (near, far) = tokio::io::duplex(1 << 16);
+    let (mut requests, mut answers) = tokio::io::split(far);
+    let (mut from_gateway, mut to_gateway) = TcpStream::connect(address).await.unwrap().into_split();
+    tokio::spawn(async move { tokio::io::copy(&mut requests, &mut to_gateway).await });
+    tokio::spawn(async move {
+        while let Ok(1..) = tokio::io::copy(&mut (&mut from_gateway).take(1 << 14), &mut answers).await {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        answers.shutdown().await
+    });
+    near
 }
 
 /// The process that an upgrade started, which is nobody's child here. Killed when dropped.
@@ -108,8 +125,9 @@ async fn a_stop_refuses_new_work_and_finishes_open_streams() {
 async fn a_stop_waits_for_an_http2_answer_to_leave_the_process() {
     let (engine, mut gateway) = one_worker().await;
     engine.once(Act::Step);
-    let reply = gateway.post(CHAT, chat("hi")).http2().spawn();
-    let (mut call, body) = (engine.call().await, json!({"text": "x".repeat(8 << 20)}).to_string());
+    let (request, link) = (gateway.post(CHAT, chat("hi")).http2(), slow_link(&gateway.address).await);
+    let reply = tokio::spawn(async { request.stream_over(link).await.rest().await });
+    let (mut call, body) = (engine.call().await, json!({"text": "x".repeat(3 << 20)}).to_string());
     gateway.signal(Signal::TERM);
     gateway.logs("stopping once 1 open").await;
     call.reply(200, "application/json", &body).await;
@@ -200,7 +218,7 @@ async fn a_stopped_successor_outlasts_the_streams_of_the_process_before() {
     let stream = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
     let successor = Successor::of(gateway.pid(), &gateway).await;
     signal(successor.0, Signal::TERM);
-    eventually("the port closes", async || tokio::net::TcpStream::connect(&gateway.address).await.is_err()).await;
+    eventually("the port closes", async || TcpStream::connect(&gateway.address).await.is_err()).await;
     assert!(successor.is_running());
     finish(stream).await;
     assert!(gateway.exit().await.success());
