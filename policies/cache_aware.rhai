@@ -1,15 +1,33 @@
-const MISS_WEIGHT = param("miss_weight", 4);
+// Each request goes where its first token should come soonest, counting what it would cost the others too.
+// Every quantity is in prompt tokens, so the numbers suit engines of any speed.
+
+// A token that is prefilled again delays later requests as well as this one.
+const MISS_WEIGHT = param("miss_weight", 3);
+// Each running request slows the others a little.
 const REQUEST_TOKENS = param("request_tokens", 100);
-const HOLD_ABOVE = param("hold_above", 2048);
-const AGEING = param("ageing", 0.2);
+// A request waits here until its target has only this much left to prefill. An engine's own queue is first come,
+// first served and final; ours lets short prompts go first, and lets a request change its mind.
+const HOLD_ABOVE = param("hold_above", 256);
+// How fast waiting makes up for a long prompt.
+const AGEING = param("ageing", 0.15);
 
 fn pick(req, targets) {
-    if req.leg == "decode" {
-        return targets.min_by(targets.active_tokens + 3000 * targets.inflight);
-    }
-    let best = targets.min_by(targets.queued_tokens + MISS_WEIGHT * targets.uncached_tokens + REQUEST_TOKENS * targets.inflight);
-    if best.queued_tokens > HOLD_ABOVE && best.engine != "openai" {
+    // A prefix that many prompts use, such as a system prompt, repays being copied to another target.
+    let cached = targets.cached_tokens;
+    let shared = req.shared_tokens;
+    let saved = cached.max(shared) + cached.min(shared) / (1 + req.shared_uses);
+
+    let wait = targets.queued_tokens + targets.held_tokens;
+    let best = targets.min_by(wait + REQUEST_TOKENS * targets.inflight - MISS_WEIGHT * saved);
+
+    // Holding does not help where others fill the engine's queue, or where one URL may hide a whole cluster.
+    if best.queued_tokens > HOLD_ABOVE && best.outside_tokens == 0 && best.engine != "openai" {
         return hold(best.uncached_tokens + AGEING * req.arrival_tokens);
     }
     best
+}
+
+// A decoding step reads every running request's context, and has a cost for each request besides.
+fn pick_decode(req, targets, prefill) {
+    targets.min_by(targets.active_tokens + 3000 * targets.inflight)
 }

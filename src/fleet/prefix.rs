@@ -26,7 +26,7 @@ struct Holders {
     slots: SmallVec<[u32; 2]>,
     /// Prompts whose known part ended here.
     forks: u16,
-    /// Those of them since it last spread to another target.
+    /// Prompts that have used it since it last spread to another target.
     uses: u16,
 }
 
@@ -97,8 +97,10 @@ impl PrefixIndex {
 
     pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
         let known = prompt.partition_point(|block| self.blocks.contains_key(&block.hash));
-        if let Some(holders) = known.checked_sub(1).and_then(|last| self.blocks.get_mut(&prompt[last].hash)) {
-            (holders.forks, holders.uses) = (holders.forks.saturating_add(1), holders.uses.saturating_add(1));
+        for (index, block) in prompt[..known].iter().enumerate() {
+            self.blocks.entry(block.hash).and_modify(|Holders { forks, uses, .. }| {
+                (*forks, *uses) = (forks.saturating_add((index + 1 == known).into()), uses.saturating_add(1));
+            });
         }
         let Some(cache) = self.caches.get(slot) else { return };
         let fitting = prompt.partition_point(|block| u64::from(block.end) <= cache.max_tokens).min(cache.max_blocks);

@@ -25,7 +25,7 @@ pub const PROMPT_FACTS: [&str; 8] = [
     "active_tokens",
 ];
 
-pub static FACTS: [Fact; 11] = [
+pub static FACTS: [Fact; 12] = [
     Fact {
         name: "rank",
         doc: "The data-parallel rank by which clients name it.",
@@ -55,6 +55,12 @@ pub static FACTS: [Fact; 11] = [
         doc: "Prompt tokens that it has still to prefill.",
         whole: true,
         read: |question, targets| loads(question, targets, |loads, load| loads.queued_tokens(load, question.now)),
+    },
+    Fact {
+        name: "outside_tokens",
+        doc: "Prefill that its engine had queued for other clients than this gateway, at the last health check.",
+        whole: true,
+        read: |question, targets| loads(question, targets, |_, load| load.outside.tokens),
     },
     Fact {
         name: "held_tokens",

@@ -86,6 +86,7 @@ struct TargetFacts {
     inflight: Option<f64>,
     waiting: Option<f64>,
     queued_tokens: Option<f64>,
+    outside_tokens: Option<f64>,
     held_tokens: Option<f64>,
     active_tokens: Option<f64>,
     cached_tokens: Option<u32>,
