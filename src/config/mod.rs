@@ -133,7 +133,7 @@ pub struct Timeouts {
     pub whole_answer: Period,
     /// Between two pieces of an answer.
     pub idle: Period,
-    /// For a client to send or take the next piece. A whole upload may take ten times this.
+    /// For a client to send a head, or to send or take the next piece. A whole upload may take ten times this.
     pub client: Period,
     /// In the queue behind `hold`.
     pub queue: Period,

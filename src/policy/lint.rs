@@ -163,6 +163,8 @@ pub fn check(outlines: &[Outline], typed: &BTreeMap<String, &str>, has_map_param
                 let names = KNOWN.functions.iter().chain(defined.iter().copied()).map(|(name, _)| name.as_str());
                 let message = match names.clone().any(|known| known == name) {
                     true => format!("`{name}` takes another number of arguments"),
+                    // Rhai spells a capture as a call to this. What is captured would escape the limits on size.
+                    false if name == "curry" => "a closure cannot use a variable from outside itself".into(),
                     false => format!("there is no function `{name}`{}", suggestion(name, names)),
                 };
                 return Err(outline.at(*position, message));

@@ -15,7 +15,7 @@ use crate::request::Route;
 use crate::request::route::PASSTHROUGH;
 
 /// As nginx's, and longer than that of common load balancers, so that they close first.
-const KEEP_ALIVE_SECONDS: u64 = 75;
+pub const KEEP_ALIVE_SECONDS: u64 = 75;
 
 #[derive(Default)]
 pub enum Purpose {
@@ -75,6 +75,7 @@ impl Proxy {
         context.record.arrival = settings.destinations.as_ref().map(|to| Arrival::note(session, to));
         let head = session.req_header();
         context.record.adopt_id(&head.headers);
+        super::head::check_size(head)?;
         context.purpose = purpose(&head.method, head.uri.path(), settings)?;
         context.record.route = match context.purpose {
             Purpose::Health | Purpose::Ready => {

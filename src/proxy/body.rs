@@ -90,7 +90,9 @@ async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
     let too_slow = || Refusal::new(StatusCode::REQUEST_TIMEOUT, "slow_client", "The request body came too slowly.");
     let (mut body, mut joined) = (Counted::default(), Vec::new());
     while !session.is_body_done() {
-        let piece = match session.downstream_session.read_request_body().await {
+        let piece = session.downstream_session.read_request_body().await;
+        // After an error, nobody can tell where the next request starts.
+        let piece = match piece.inspect_err(|_| session.set_keepalive(None)) {
             Ok(piece) => piece.unwrap_or_default(),
             Err(error) if *error.etype() == ErrorType::ReadTimedout => return Err(too_slow().into()),
             Err(error) if error.etype().as_str() == "InvalidChunk" => {

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 
 use super::legs::{self, Answer, Cause, Failure};
 use super::respond::client_left;
-use super::{Context, Proxy, Stop, body};
+use super::{Context, Proxy, Stop, body, stored};
 use crate::clock;
 use crate::control::ServedPool;
 use crate::engine::Plan;
@@ -36,12 +36,13 @@ impl Proxy {
         let request = body::read_request(session, context, route).await?;
         let head = session.req_header();
         let follows = request.string("previous_response_id").filter(|_| route.kind == Kind::Responses);
-        let holder = match follows.as_deref().or_else(|| stored_response_id(&head.method, head.uri.path())) {
+        let fetches = stored_response_id(&head.method, head.uri.path());
+        let holder = match follows.as_deref().or(fetches) {
             Some(id) => self.stored.find(id, &context.record.tenant)?,
             None => None,
         };
         let (pool, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
-        let mut search = self.search(request, pool)?;
+        let mut search = self.search(request, pool).map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
         search.demand.worker = worker;
         // The search holds the body, and ends with the last moment at which a retry could need it.
         let answer = self.find_answer(session, context, search).await?;
@@ -103,6 +104,10 @@ impl Proxy {
                         blame(fleet, target, context, &refusal.message)
                     }
                     Cause::Status(_) | Cause::Reported(_) => suspects.push(target.clone()),
+                }
+                if let Cause::Unreached(_) = failure.cause {
+                    // A worker's ranks all sit behind the one port.
+                    search.demand.tried.extend(served.pool.targets_of(target.worker.url()).iter().map(|rank| rank.id));
                 }
             }
             let is_affordable = || matches!(failure.cause, Cause::Unreached(_)) || served.retries.spend();

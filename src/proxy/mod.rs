@@ -4,6 +4,7 @@ mod account;
 mod admit;
 mod body;
 mod exchange;
+mod head;
 mod headers;
 mod legs;
 mod passthrough;
@@ -28,9 +29,11 @@ use pingora_proxy::{FailToProxy, ProxyHttp, Session};
 pub use account::{Record, open_requests};
 pub use admit::bearer;
 pub use body::{buffered_bytes, check_size};
+pub use head::with_head_deadlines;
 pub use watcher::Usage;
 
 use self::admit::{Client, Purpose};
+use crate::clock;
 use crate::control::{Gateway, Settings};
 use crate::error::Refusal;
 
@@ -114,6 +117,7 @@ impl ProxyHttp for Proxy {
     fn init_downstream_modules(&self, _: &mut HttpModules) {}
 
     async fn early_request_filter(&self, session: &mut Session, context: &mut Context) -> Result<()> {
+        head::expect_next_by(f64::INFINITY);
         self.admit(session, context).map_err(|refusal| context.fail(refusal))
     }
 
@@ -132,6 +136,8 @@ impl ProxyHttp for Proxy {
             forwarding.complete();
         }
         context.record.account(&self.gateway);
+        let patience = admit::KEEP_ALIVE_SECONDS as f64 + context.settings.config.timeouts.client.as_seconds();
+        head::expect_next_by(clock::now() + patience);
     }
 
     /// Pingora's line would quote the query string, which may hold a key.
@@ -161,7 +167,7 @@ impl ProxyHttp for Proxy {
         _: bool,
         context: &mut Context,
     ) -> Result<()> {
-        let size = if session.is_upgrade_req() { 0 } else { session.body_bytes_read() };
+        let size = if session.was_upgraded() { 0 } else { session.body_bytes_read() };
         body::check_size(size, &context.settings.config.limits).map_err(|refusal| context.fail(refusal))
     }
 

@@ -43,6 +43,7 @@ impl Proxy {
                 prefill = async { answer.prefill.as_mut().expect("still running").await }, if answer.prefill.is_some() => {
                     answer.prefill = None;
                     let Ok(Err(failure)) = prefill else { continue };
+                    drop(answer);
                     return Err(cut(session, is_stream && watcher.is_between_events(), failure.refusal()).await);
                 }
                 () = &mut timer => {

@@ -13,6 +13,8 @@ use super::{Context, Stop, body};
 
 /// Closing on a client that is still sending resets the connection, and it would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(5);
+/// Resetting an HTTP/2 stream discards what has not left yet, such as the event that says why.
+const FLUSH: Duration = Duration::from_millis(100);
 
 pub async fn json(session: &mut Session, context: &mut Context, status: StatusCode, body: Bytes) -> Result<(), Stop> {
     let mut head = ResponseHeader::build_no_case(status, Some(6)).expect("a valid status");
@@ -42,8 +44,11 @@ pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> b
     };
     context.record.cause = Some(refusal.code);
     if has_begun {
-        // With no closing chunk, the client cannot take the answer for whole.
         context.record.status = refusal.status;
+        if session.is_http2() {
+            tokio::time::sleep(FLUSH).await;
+        }
+        // With no closing chunk, the client cannot take the answer for whole.
         session.shutdown().await;
         return false;
     }

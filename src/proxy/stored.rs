@@ -40,10 +40,12 @@ impl Responses {
     /// With no tenants to keep apart, an id that we do not know is left to whichever worker is chosen.
     pub fn find(&self, id: &str, tenant: &Option<Arc<str>>) -> Result<Option<Holder>, Refusal> {
         match self.0.lock().get(id).filter(|holder| holder.tenant == *tenant) {
-            None if tenant.is_some() => {
-                Err(Refusal::not_found("response_not_found", format!("There is no response `{}`.", excerpt(id))))
-            }
+            None if tenant.is_some() => Err(not_found(id)),
             holder => Ok(holder.cloned()),
         }
     }
+}
+
+pub fn not_found(id: &str) -> Refusal {
+    Refusal::not_found("response_not_found", format!("There is no response `{}`.", excerpt(id)))
 }

@@ -50,6 +50,10 @@ impl Watcher {
     }
 
     pub fn usage(&self) -> Usage {
+        if self.kind == Kind::Utility {
+            // These counts are of work done earlier, or never.
+            return Usage::default();
+        }
         // Anthropic's count of input leaves out what was cached.
         let also_cached = if self.kind == Kind::Messages { self.usage.cached.unwrap_or(0) } else { 0 };
         Usage { prompt: self.usage.prompt.map(|tokens| tokens.saturating_add(also_cached)), ..self.usage }
@@ -93,7 +97,9 @@ impl Watcher {
             *count = digits.reduce(|number, digit| number * 10 + digit).or(*count);
         }
         self.has_token = self.has_token || memmem::find(text, b"delta").is_some();
-        self.awaits_done = self.awaits_done && memmem::find(text, b"[DONE]").is_none();
+        // The model's own words never end a line.
+        let is_done = || [b"[DONE]\n", b"[DONE]\r"].iter().any(|end| memmem::find(text, *end).is_some());
+        self.awaits_done = self.awaits_done && !is_done();
     }
 
     fn response_id(&mut self, piece: &[u8]) -> Option<String> {
@@ -108,4 +114,47 @@ impl Watcher {
 
 fn after_colon(text: &[u8]) -> Option<&[u8]> {
     Some(text.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start())
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::BytesMut;
+
+    use super::*;
+    use crate::upstream::Framing;
+
+    const EVENTS: &str = concat!(
+        "data:{\"response\":{\"id\" : \"resp_1\",\"max_output_tokens\":5}}\r\n\r\n",
+        "data: {\"delta\":\"é🙂 \\\"output_tokens\\\":6\",\"usage\":{\"output_tokens\":1000}}\n\n",
+        "data: {\"input_tokens\": 1234,\"details\":{\"cached_tokens\":56},\"output_tokens\":789}\r\n\r\n",
+    );
+
+    fn cut<'a>(mut rest: &'a [u8], random: &mut fastrand::Rng) -> Vec<&'a [u8]> {
+        let longest = 1 << random.usize(1..9);
+        let pieces = std::iter::from_fn(|| rest.split_off(..random.usize(1..longest).min(rest.len())));
+        pieces.take_while(|piece| !piece.is_empty()).collect()
+    }
+
+    #[test]
+    fn any_cutting_into_chunks_and_reads_gives_the_same_bytes_and_facts() {
+        for seed in 0..3000 {
+            let random = &mut fastrand::Rng::with_seed(seed);
+            let mut wire = Vec::new();
+            for chunk in cut(EVENTS.as_bytes(), random).into_iter().chain([&[][..]]) {
+                wire.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+            }
+            let (mut framing, mut buffer) = (Framing::ChunkSize, BytesMut::new());
+            let (mut watcher, mut body, mut ids) = (Watcher::new(Kind::Responses, true, false), Vec::new(), Vec::new());
+            for read in cut(&wire, random) {
+                buffer.extend_from_slice(read);
+                let piece = framing.decode(&mut buffer).unwrap();
+                ids.extend(watcher.observe(&piece));
+                body.extend(piece);
+                assert_eq!(watcher.has_token, memmem::find(&body, b"delta").is_some(), "seed {seed}");
+            }
+            let usage = Usage { prompt: Some(1234), cached: Some(56), output: Some(789) };
+            assert_eq!((framing, &body[..], watcher.usage()), (Framing::DONE, EVENTS.as_bytes(), usage), "seed {seed}");
+            assert!(ids == ["resp_1"] && watcher.is_between_events(), "seed {seed}");
+        }
+    }
 }

@@ -13,7 +13,7 @@ use pingora_proxy::{HttpProxy, http_proxy};
 use tokio_util::task::TaskTracker;
 
 use crate::control::Gateway;
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, with_head_deadlines};
 
 const IDLE: Duration = Duration::from_secs(75);
 /// One client connection may carry a whole batch job's streams.
@@ -22,6 +22,7 @@ const H2_STREAMS: u32 = 1024;
 /// Pingora can sniff for cleartext HTTP/2 itself, but it waits for 24 bytes with no timeout, and a load balancer's
 /// `GET /ready HTTP/1.0` has 23.
 pub struct Front {
+    gateway: Arc<Gateway>,
     negotiated: Arc<HttpProxy<Proxy>>,
     cleartext_h2: Arc<HttpProxy<Proxy>>,
     http2: TaskTracker,
@@ -42,7 +43,7 @@ impl Front {
             (app.server_options, app.h2_options) = (Some(options), Some(h2));
             Arc::new(app)
         };
-        Self { negotiated: build(false), cleartext_h2: build(true), http2: http2.clone() }
+        Self { gateway: gateway.clone(), negotiated: build(false), cleartext_h2: build(true), http2: http2.clone() }
     }
 }
 
@@ -53,8 +54,11 @@ impl ServerApp for Front {
         let mut start = [0; 4];
         tokio::time::timeout(IDLE, stream.try_peek(&mut start)).await.ok()?.ok()?;
         let is_cleartext_h2 = start == *b"PRI ";
-        let _tracked = (is_cleartext_h2 || stream.selected_alpn_proto() == Some(ALPN::H2)).then(|| self.http2.token());
         let app = if is_cleartext_h2 { &self.cleartext_h2 } else { &self.negotiated };
-        app.process_new(stream, shutdown).await
+        if is_cleartext_h2 || stream.selected_alpn_proto() == Some(ALPN::H2) {
+            return self.http2.track_future(app.process_new(stream, shutdown)).await;
+        }
+        let patience = self.gateway.snapshot.load().settings.config.timeouts.client.as_seconds();
+        with_head_deadlines(patience, app.process_new(stream, shutdown)).await
     }
 }
