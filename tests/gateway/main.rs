@@ -2,13 +2,25 @@
 
 mod support;
 
+mod access;
+mod chaos;
 mod explain;
+mod failure;
 mod lifecycle;
+mod limits;
 mod manual;
 mod metrics;
 mod packaging;
 mod page;
+mod pieces;
+mod policies;
 mod protocols;
+mod ranks;
+mod reload;
 mod replicas;
+mod requests;
+mod routes;
+mod setup;
 mod status;
 mod telemetry;
+mod tls;

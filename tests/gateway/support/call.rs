@@ -36,7 +36,8 @@ impl Received {
         String::from_utf8_lossy(&self.body).into()
     }
 
-    pub(super) async fn read(socket: &mut TcpStream) -> Option<Self> {
+    /// A request of over `limit` bytes is refused, and its body is never read.
+    pub(super) async fn read(socket: &mut TcpStream, limit: usize) -> Option<Self> {
         let (mut buffer, mut request) = (BytesMut::with_capacity(4096), Self::default());
         let head_length = loop {
             socket.read_buf(&mut buffer).await.ok().filter(|count| *count > 0)?;
@@ -50,11 +51,19 @@ impl Received {
                 break length;
             }
         };
+        // A chunked body is drained and never answered.
+        if request.headers.contains_key("transfer-encoding") {
+            return tokio::io::copy(socket, &mut tokio::io::sink()).await.ok().and(None);
+        }
         let length = head_length + request.header("content-length").map_or(0, |length| length.parse().unwrap());
+        if length > limit {
+            _ = socket.write_all(b"HTTP/1.1 413 \r\ncontent-length: 0\r\n\r\n").await;
+            return std::future::pending().await;
+        }
         while buffer.len() < length {
             socket.read_buf(&mut buffer).await.ok().filter(|count| *count > 0)?;
         }
-        // A chunked body, or one longer than was declared, fails the request.
+        // A body longer than was declared fails the request.
         (buffer.len() == length).then_some(())?;
         request.body = buffer.freeze().slice(head_length..);
         request.json = serde_json::from_slice(&request.body).unwrap_or_default();
@@ -66,7 +75,8 @@ impl Received {
 pub struct Call {
     pub request: Arc<Received>,
     pub socket: TcpStream,
-    pub(super) engine_url: String,
+    /// Lines for the head of any answer.
+    pub(super) headers: String,
 }
 
 impl Call {
@@ -109,10 +119,7 @@ impl Call {
     }
 
     fn head(&self, status: u16, content_type: &str, framing: &str) -> String {
-        format!(
-            "HTTP/1.1 {status} \r\ncontent-type: {content_type}\r\nx-engine: {}\r\n{framing}\r\n\r\n",
-            self.engine_url
-        )
+        format!("HTTP/1.1 {status} \r\ncontent-type: {content_type}\r\n{}{framing}\r\n\r\n", self.headers)
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::call::hung_up;
 use super::dialect::{self, Answer};
-use super::{Call, Received, eventually};
+use super::{Call, Received, Request, Stream, eventually};
 
 pub const MODEL: &str = "m";
 
@@ -56,6 +56,7 @@ pub struct Spec {
     pub(super) key: Option<String>,
     pub(super) ip: IpAddr,
     pub(super) prefix: &'static str,
+    limit: usize,
 }
 
 impl Spec {
@@ -96,6 +97,21 @@ impl Spec {
     /// Serves only under this path.
     pub fn under(self, prefix: &'static str) -> Self {
         Self { prefix, ..self }
+    }
+
+    /// The most bytes that it takes in a request.
+    pub fn limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
+    }
+
+    pub async fn several<const N: usize>(self) -> [Engine; N] {
+        let started = futures::future::join_all([(); N].map(|()| self.clone().start())).await;
+        started.try_into().ok().unwrap()
+    }
+
+    /// A prefill worker and a decode worker.
+    pub async fn pair(self) -> (Engine, Engine) {
+        (self.clone().prefill().start().await, self.decode().start().await)
     }
 
     pub async fn start(self) -> Engine {
@@ -163,6 +179,7 @@ impl Engine {
             key: None,
             ip: Ipv4Addr::LOCALHOST.into(),
             prefix: "",
+            limit: usize::MAX,
         }
     }
 
@@ -231,6 +248,20 @@ impl Engine {
         self.shared.state.lock().pages.insert(path.into(), (status, body.to_string()));
     }
 
+    /// Opens a stream through the gateway, and gives both of its ends once an event has crossed.
+    pub async fn streaming(&self, request: Request) -> (Call, Stream) {
+        self.once(Act::Step);
+        let engine_end = async {
+            let mut call = self.call().await;
+            call.begin().await;
+            call.event("first").await;
+            call
+        };
+        let (call, mut stream) = tokio::join!(engine_end, request.stream());
+        assert_eq!(stream.event().await, "first");
+        (call, stream)
+    }
+
     /// The next request that met `Act::Step`.
     pub async fn call(&self) -> Call {
         eventually("the engine gets a request", async || !self.shared.state.lock().calls.is_empty()).await;
@@ -271,9 +302,9 @@ impl Shared {
     async fn serve(self: Arc<Self>, mut socket: TcpStream) -> Option<()> {
         socket.set_nodelay(true).ok()?;
         for earlier in 0.. {
-            let request = Received::read(&mut socket).await?;
+            let request = Received::read(&mut socket, self.spec.limit).await?;
             let request = Arc::new(Received { rank: dialect::rank(&self.spec, &request), earlier, ..request });
-            let mut call = Call { request: request.clone(), socket, engine_url: self.url.clone() };
+            let mut call = Call { request: request.clone(), socket, headers: format!("x-engine: {}\r\n", self.url) };
             let path = request.path.split('?').next()?.strip_prefix(self.spec.prefix).unwrap_or_default();
             if request.method == "GET" && !path.starts_with("/v1/responses/") && request.header("upgrade").is_none() {
                 self.state.lock().probes.push(path.into());
@@ -307,7 +338,11 @@ impl Shared {
             }
             Act::Hang => hung_up(&call.socket).await,
             Act::Reset => call.reset(),
-            Act::Step => self.state.lock().calls.push_back(call),
+            Act::Step => {
+                // Nobody would read a further request on it.
+                call.headers += "connection: close\r\n";
+                self.state.lock().calls.push_back(call);
+            }
         }
         None
     }

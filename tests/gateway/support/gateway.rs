@@ -8,14 +8,18 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Engine, Raw, Request, eventually, within};
+use super::{CHAT, Engine, Raw, Request, chat, eventually, streamed_chat, within};
 
 const CONFIG: &str = "shunter.toml";
 const LOG: &str = "logs/stderr";
 
 /// A `[pools.NAME]` table. More of its keys may be appended.
 pub fn pool(name: &str, policy: &str, engines: &[&Engine]) -> String {
-    let workers: Vec<_> = engines.iter().map(|engine| engine.entry("")).collect();
+    pool_of(name, policy, &Vec::from_iter(engines.iter().map(|engine| engine.entry(""))))
+}
+
+/// The same, from each worker's entry.
+pub fn pool_of(name: &str, policy: &str, workers: &[String]) -> String {
     format!("[pools.{name}]\npolicy = '{policy}'\nworkers = [{}]\n", workers.join(", "))
 }
 
@@ -119,6 +123,31 @@ pub struct Gateway {
 impl Gateway {
     pub async fn start(config: &str) -> Self {
         Folder::new().start(config).await
+    }
+
+    /// One round-robin pool. `more` is further keys of that pool, then further tables.
+    pub async fn before(engines: &[&Engine], more: &str) -> Self {
+        Self::start(&(pool("main", "round_robin", engines) + more)).await
+    }
+
+    /// The same, with `script` as `policy.rhai`.
+    pub async fn scripted(script: &str, engines: &[&Engine], more: &str) -> Self {
+        Folder::new().file("policy.rhai", script).start(&(pool("main", "policy.rhai", engines) + more)).await
+    }
+
+    pub fn chat(&self) -> Request {
+        self.post(CHAT, chat("hi"))
+    }
+
+    pub fn streamed_chat(&self) -> Request {
+        self.post(CHAT, streamed_chat("hi"))
+    }
+
+    /// The start of a chat request, up to these headers and the blank line.
+    pub async fn raw_chat(&self, headers: &[&str]) -> Raw {
+        let mut client = self.raw().await;
+        client.send(format!("POST {CHAT} HTTP/1.1\r\nhost: gateway\r\n{}\r\n\r\n", headers.join("\r\n"))).await;
+        client
     }
 
     pub fn request(&self, method: &str, path: &str) -> Request {
@@ -226,6 +255,18 @@ impl Gateway {
                 && status["pools"].as_array().unwrap().iter().all(is_empty)
         })
         .await;
+    }
+
+    pub async fn queues(&self, count: usize) {
+        let what = format!("{count} requests are queued");
+        eventually(&what, async || self.metric("shunter_queued_requests", &[]).await == count as f64).await;
+    }
+
+    /// Its resident memory in KiB and its open descriptors, from Linux's /proc.
+    pub fn footprint(&self) -> (usize, usize) {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let resident = status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap();
+        (resident.parse().unwrap(), fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count())
     }
 
     pub fn pid(&self) -> u32 {

@@ -7,8 +7,6 @@
 //! assert_eq!((reply.status, engine.last().rank), (200, Some(1)));
 //! ```
 
-#![allow(dead_code, unused_imports)]
-
 mod browser;
 mod call;
 mod client;
@@ -26,11 +24,16 @@ pub use browser::Browser;
 pub use call::{Call, Received};
 pub use client::{Reply, Request, Stream};
 pub use engine::{Act, Engine, MODEL};
-pub use gateway::{Folder, Gateway, Run, pool};
+pub use gateway::{Folder, Gateway, Run, pool, pool_of};
 pub use raw::Raw;
 pub use server::Server;
 
 pub const CHAT: &str = "/v1/chat/completions";
+
+pub const RANK: &str = "x-data-parallel-rank";
+pub const QUICK_CHECKS: &str = "[health]\ninterval = '50ms'\n";
+/// After the first, only a failed connection sets off a check.
+pub const NO_CHECKS: &str = "[health]\ninterval = '1h'\n";
 
 /// Far longer than anything takes, so that a loaded machine fails no test.
 pub const PATIENCE: Duration = Duration::from_secs(30);

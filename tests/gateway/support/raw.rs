@@ -10,11 +10,17 @@ pub struct Raw {
     unread: Vec<u8>,
 }
 
+impl From<TcpStream> for Raw {
+    fn from(socket: TcpStream) -> Self {
+        Self { socket, unread: Vec::new() }
+    }
+}
+
 impl Raw {
     pub async fn connect(address: &str) -> Self {
         let socket = TcpStream::connect(address).await.unwrap();
         socket.set_nodelay(true).unwrap();
-        Self { socket, unread: Vec::new() }
+        socket.into()
     }
 
     /// Says whether the other side took it all.

@@ -1,0 +1,161 @@
+//! Each limit refuses the client that exceeds it, while others go on.
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+/// Sends `start`, then a space at a time, and gives what comes back before the gateway hangs up.
+async fn trickle(gateway: &Gateway, start: String) -> String {
+    let mut client = gateway.raw().await;
+    client.send(start).await;
+    let closed = async {
+        let mut byte = [0];
+        loop {
+            tokio::select! {
+                _ = client.socket.peek(&mut byte) => return client.rest().await,
+                () = tokio::time::sleep(Duration::from_millis(20)) => client.send(" ").await,
+            };
+        }
+    };
+    within("the gateway to hang up", closed).await
+}
+
+#[tokio::test]
+async fn an_oversize_body_is_refused_however_it_is_sent() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "[limits]\nbody = 1000").await;
+    let padded = |size: usize| gateway.post(CHAT, format!("{{{}}}", " ".repeat(size - 2)));
+    padded(1000).send().await.ok();
+    for request in [padded(1001), padded(4 << 20), padded(4 << 20).http2()] {
+        request.send().await.refused(413, "limit");
+    }
+    for (header, body) in [
+        ("content-length: 99999999999999", String::new()),
+        ("transfer-encoding: chunked", format!("ffffff\r\n{:2000}", "")),
+    ] {
+        let mut client = gateway.raw_chat(&[header]).await;
+        client.send(body).await;
+        assert!(client.until("\r\n").await.contains(" 413 "));
+    }
+    assert_eq!(engine.count(), 1);
+    gateway.settles().await;
+}
+
+#[tokio::test]
+async fn bodies_share_a_budget_that_only_bytes_received_and_still_needed_use() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "[limits]\nbody = 100_000\nbuffered = 150_000").await;
+    let large = || gateway.post(CHAT, streamed_chat(&"x".repeat(90_000)));
+    let mut uploading = gateway.raw_chat(&["content-length: 100000"]).await;
+    let _answering = engine.streaming(large()).await;
+    large().send().await.ok();
+
+    uploading.send([b' '; 99_000]).await;
+    eventually("the upload is counted", async || gateway.status().await["buffered_bytes"] == 99_000).await;
+    large().send().await.refused(503, "no room");
+    gateway.chat().send().await.ok();
+    drop(uploading);
+    eventually("there is room again", async || large().send().await.status == 200).await;
+}
+
+#[tokio::test]
+async fn json_that_is_too_deep_or_too_wide_is_refused() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::start(&pool("main", "cache_aware", &[&engine])).await;
+    engine.always(Act::Reply(200, "{}".into()));
+    let nested = |depth| gateway.post(CHAT, format!("{{\"messages\":{}{}}}", "[".repeat(depth), "]".repeat(depth)));
+    nested(1_000_000).send().await.refused(400, "nest");
+    nested(512).send().await.refused(400, "nest");
+    nested(511).send().await.ok();
+    gateway.post(CHAT, format!("{{{}\"a\":1}}", "\"a\":1,".repeat(100_000))).send().await.refused(400, "fields");
+    gateway.post(CHAT, format!("{{{}\"a\":1}}", "\"a\":1,\"rid\":1,".repeat(2000))).send().await.ok();
+    assert_eq!(engine.last().json, json!({"a": 1}));
+}
+
+#[tokio::test]
+async fn a_head_that_is_too_large_is_refused_and_harms_no_worker() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    for headers in
+        [["a: b"; 300].join("\r\n"), format!("a: {}", "x".repeat(70_000)), format!("a: {}", "x".repeat(3 << 20))]
+    {
+        let mut client = gateway.raw_chat(&[&headers, "connection: close", "content-length: 2"]).await;
+        client.send("{}").await;
+        let answer = client.rest().await;
+        assert!(answer.is_empty() || answer.starts_with("HTTP/1.1 4"), "{answer}");
+    }
+    let half = "x".repeat(20_000);
+    gateway.post(&format!("{CHAT}?{half}"), "{}").header("a", half).send().await.refused(431, "head");
+    assert_eq!(engine.count(), 0);
+    gateway.chat().header("cookie", "x".repeat(16_000)).send().await.ok();
+}
+
+#[tokio::test]
+async fn a_slow_head_or_upload_is_ended() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "[timeouts]\nclient = '300ms'").await;
+    let (mut call, stream) = engine.streaming(gateway.streamed_chat()).await;
+    let start = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\n");
+    let mut silent = gateway.raw_chat(&["content-length: 9"]).await;
+    let (head, upload, silence) = tokio::join!(
+        trickle(&gateway, format!("{start}x-endless:")),
+        trickle(&gateway, format!("{start}content-length: 99999\r\n\r\n")),
+        silent.rest(),
+    );
+    assert!(head.is_empty() && upload.contains(" 408 ") && silence.contains(" 408 "), "{head}{upload}{silence}");
+    call.finish().await;
+    stream.rest().await.ok();
+    gateway.settles().await;
+}
+
+#[tokio::test]
+async fn a_client_that_does_not_read_slows_its_worker_and_is_dropped() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "[timeouts]\nclient = '500ms'").await;
+    for request in [gateway.streamed_chat(), gateway.streamed_chat().http2()] {
+        let (call, _unread) = engine.streaming(request).await;
+        let (mut worker, chunk, mut sent) =
+            (Raw::from(call.socket), format!("100000\r\n{}\r\n", "x".repeat(1 << 20)), 0);
+        while worker.send(&chunk).await {
+            sent += 1;
+            assert!(sent < 100, "the gateway took {sent} MiB, far more than the sockets hold");
+        }
+        gateway.settles().await;
+    }
+    assert_eq!(gateway.metric("shunter_target_failures_total", &[]).await, 0.0);
+}
+
+#[tokio::test]
+async fn a_script_that_never_ends_is_stopped_and_counted() {
+    let runaways = [
+        "loop {}",
+        "loop { try { loop {} } catch {} }",
+        "deeper(0);",
+        "let f = |f| f.call(f); f.call(f);",
+        "let s = \"x\"; loop { s += s; }",
+        "let a = [1]; loop { a = [a, a]; }",
+        "let a = []; loop { a = [a]; }",
+        "let m = #{}; let i = 0; loop { m[`${i}`] = i; i += 1; }",
+        "let a = []; a.pad(2000000000, 0);",
+        "let s = \"\"; s.pad(2000000000, 'x');",
+        "blob(2000000000);",
+        "let s = \"\"; s.pad(60000, 'x'); s.replace(\"x\", s);",
+        "let a = []; loop { a.push(targets.inflight + 1); }",
+        "sleep(100);",
+        "loop { print(\"again\"); debug(\"again\"); }",
+    ];
+    let arms = runaways.iter().enumerate().map(|(number, code)| format!("if which == {number} {{ {code} }}\n"));
+    let script = format!(
+        "fn deeper(n) {{ deeper(n + 1) + 1 }}\nfn pick(req, targets) {{ let which = req.max_tokens;\n{} targets.next() }}",
+        String::from_iter(arms)
+    );
+    let engine = Engine::generic().start().await;
+    let (started, gateway) = (Instant::now(), Gateway::scripted(&script, &[&engine], "").await);
+    for (number, code) in runaways.iter().enumerate() {
+        gateway.post(CHAT, json!({"max_tokens": number})).send().await.ok();
+        gateway.chat().send().await.ok();
+        assert_eq!(gateway.metric("shunter_script_errors_total", &[]).await, number as f64 + 1.0, "{code}");
+    }
+    assert!(gateway.log().matches("again").count() as u64 <= 20 * (started.elapsed().as_secs() + 2));
+    assert!(!cfg!(target_os = "linux") || gateway.footprint().0 < 512 << 10);
+}
