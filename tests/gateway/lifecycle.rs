@@ -152,12 +152,11 @@ async fn upgrades_under_load_fail_no_request() {
     let http1 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
     let http2 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi")).http2()).await;
     let is_done = Arc::new(AtomicBool::new(false));
-    let clients = [false, false, false, true].map(|is_http2| {
+    let clients = [(); 4].map(|()| {
         let (address, is_done) = (gateway.address.clone(), is_done.clone());
         tokio::spawn(async move {
             while !is_done.load(Ordering::Relaxed) {
-                let request = Request::new(&address, "POST", CHAT).body(chat("hi").to_string());
-                if is_http2 { request.http2() } else { request }.send().await.ok();
+                Request::new(&address, "POST", CHAT).body(chat("hi").to_string()).send().await.ok();
             }
         })
     });

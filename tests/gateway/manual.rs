@@ -52,22 +52,17 @@ async fn initialised() -> Folder {
     folder
 }
 
-/// Points what a config reads from its machine at stand-ins.
+/// Does without the files and variables that a config expects of its machine.
 fn stand_in(table: &mut toml::Table) {
+    table.retain(|key, _| !["access_log", "ca", "tls", "tokenizer", "worker_ca"].contains(&key));
     for (key, value) in table.iter_mut() {
-        match (key.as_str(), value) {
-            ("access_log", value) => *value = "-".into(),
-            (_, value) if value.as_table().is_some_and(|secret| secret.len() == 1) && is_secret(value) => {
-                *value = format!("key-{}", fastrand::u64(..)).into();
-            }
-            (_, toml::Value::Table(inner)) => stand_in(inner),
-            _ => {}
+        let secret = value.get(0).unwrap_or(value);
+        if secret.get("env").or(secret.get("file")).is_some() {
+            // Good both as a key, which must be unique, and as a store's address.
+            *value = format!("redis://127.0.0.1/{}", if key == "keys" { fastrand::u64(..) } else { 0 }).into();
         }
+        value.as_table_mut().into_iter().for_each(stand_in);
     }
-}
-
-fn is_secret(value: &toml::Value) -> bool {
-    value.get("env").or(value.get("file")).is_some()
 }
 
 #[tokio::test]
@@ -128,6 +123,36 @@ async fn every_command_gets_as_far_as_it_can_with_no_fleet() {
             }
             let run = folder.run(&arguments).await;
             assert_eq!(run.code, Some(code), "`{}` in {}: {}", words.join(" "), page.path.display(), run.stderr);
+            count += 1;
+        }
+    }
+    assert!(count > 0);
+}
+
+#[tokio::test]
+async fn requests_and_questions_work_against_the_demo() {
+    let folder = Folder::new().file("request.json", chat("hi").to_string());
+    let scratch = folder.path("").display().to_string();
+    let demo = folder.env("TMPDIR", &scratch).launch(&["demo", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]).await;
+    demo.probed().await;
+    let mut count = 0;
+    for page in pages() {
+        for words in page.commands() {
+            let words: Vec<_> = words.iter().map(String::as_str).collect();
+            let after = |flag| words.windows(2).find(|pair| pair[0] == flag).map(|pair| pair[1]);
+            let route = words.iter().find_map(|word| Some(word.split_once(":8000")?.1));
+            match (&words[..], route, after("-d").or(after("--json"))) {
+                (["curl", ..], Some(route), Some(body)) if page.path.ends_with("README.md") => {
+                    demo.post(route, body).send().await.ok();
+                }
+                (["shunter", "status"] | ["shunter", "status", "--json"], ..) | (["shunter", "explain", _], ..)
+                    if words[1..] != ["explain", "--json"] =>
+                {
+                    let run = demo.folder.run(&[&words[1..], &["--admin", &demo.admin_address]].concat()).await;
+                    assert_eq!(run.code, Some(0), "{words:?} in {}: {}", page.path.display(), run.stderr);
+                }
+                _ => continue,
+            }
             count += 1;
         }
     }
