@@ -7,6 +7,8 @@ pub mod config;
 pub mod control;
 pub mod engine;
 pub mod error;
+#[cfg_attr(not(feature = "kv-events"), path = "events/absent.rs")]
+pub mod events;
 pub mod fleet;
 pub mod json;
 pub mod metrics;

@@ -8,7 +8,7 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method};
 
 use crate::clock;
-use crate::control::{Settings, Snapshot};
+use crate::control::{ServedPool, Settings, Snapshot};
 use crate::error::{Refusal, excerpt, suggestion};
 use crate::request::{Request, Route};
 use crate::scheduler::Explanation;
@@ -36,7 +36,9 @@ pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Ex
     let guess = ROUTE_BY_FIELD.iter().find(|(field, _)| request.body.get(field).is_some());
     request.route = route(path.as_deref().or(guess.map(|(_, path)| *path)).unwrap_or(CHAT))?;
 
-    let (pool, now) = (&snapshot.pool_for(request.model.as_deref())?.pool, clock::now());
+    let ServedPool { pool, models, .. } = &**snapshot.pool_for(request.model.as_deref())?;
+    snapshot.settings.tokenizer(pool).inspect(|tokenizer| tokenizer.read(&request, models));
+    let now = clock::now();
     Ok(pool.explain(&pool.demand(request.into(), now), now))
 }
 

@@ -27,6 +27,7 @@ const OF_POOL: &[Family<PoolStatus>] = &[
     ("pool_gateways", "Gateways that share it, this one included; 0 if their store is out of reach.", |pool| {
         pool.gateways.unwrap_or(1) as f64
     }),
+    ("cache_event_ranks", "Targets whose cache events are coming in.", |pool| pool.cache_event_ranks as f64),
     ("script_errors_total", "Decisions in which the script failed.", |pool| pool.script_errors as f64),
 ];
 

@@ -36,6 +36,8 @@ pub struct PoolStatus {
     pub prefix_blocks: usize,
     /// With `[replicas]`, the gateways that share it, this one included. 0 while the store is out of reach.
     pub gateways: Option<usize>,
+    /// Targets whose cache events are coming in.
+    pub cache_event_ranks: usize,
     pub targets: Vec<TargetStatus>,
 }
 
@@ -106,6 +108,7 @@ impl PoolStatus {
             last_script_error,
             queued: pool.state.waiting(),
             prefix_blocks,
+            cache_event_ranks: fleet.live_feeds.load(Ordering::Relaxed),
             gateways: gateway.replicas.gateways(&pool.name),
             targets: pool.targets.iter().map(|target| TargetStatus::of(target, &fleet.loads.lock(), now)).collect(),
         }

@@ -17,7 +17,7 @@ use serde::Deserialize;
 
 pub use files::Files;
 pub use parse::{Mistake, Source};
-pub use pool::{Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
+pub use pool::{CacheEvents, Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
 pub use replicas::Replicas;
 pub use telemetry::{OtlpConfig, TelemetryConfig};
 pub use values::{Period, Secret, Secrets, Size, WorkerUrl, parse_address};

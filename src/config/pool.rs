@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU16;
+use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,7 @@ pub struct PoolConfig {
     /// Exact paths that are forwarded unread, such as audio uploads and WebSockets.
     pub passthrough: Vec<String>,
     pub workers: Vec<WorkerConfig>,
+    pub cache_events: Option<CacheEvents>,
 }
 
 impl Default for PoolConfig {
@@ -51,8 +53,18 @@ impl Default for PoolConfig {
             allow_anonymous: false,
             passthrough: Vec::new(),
             workers: Vec::new(),
+            cache_events: None,
         }
     }
+}
+
+/// Follows the workers' KV cache events, to know what each rank has cached.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CacheEvents {
+    /// A folder with the model's `tokenizer.json` and `tokenizer_config.json`. Without it, events bear only on
+    /// prompts that come as token ids.
+    pub tokenizer: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]

@@ -11,6 +11,7 @@ use super::probe::{Probe, Unwell};
 use super::{Gateway, ServedPool};
 use crate::clock::{self, Seconds};
 use crate::config::{Connector, Engine, Role, WorkerUrl};
+use crate::events::Subscription;
 use crate::fleet::{Report, Status, Target};
 use crate::upstream::{self, Endpoint};
 
@@ -64,10 +65,12 @@ struct Watch {
 
 impl Watch {
     async fn run(mut self) -> Option<()> {
+        let mut events = Subscription::default();
         loop {
             let snapshot = self.gateway.snapshot.load_full();
             let (served, rules) = (snapshot.pool(&self.pool)?.clone(), snapshot.settings.config.health.clone());
             let stated = snapshot.settings.config.pools[&self.pool].engine;
+            let has_events = snapshot.settings.tokenizers.contains_key(&self.pool);
             drop(snapshot);
 
             let (endpoint, dialer, key) = (self.endpoint.clone(), served.dialer.clone(), served.key.clone());
@@ -85,6 +88,8 @@ impl Watch {
                     }
                 }
             }
+            let followed = if has_events { served.pool.targets_of(self.endpoint.url.as_str()) } else { &[] };
+            events.renew(&served.pool, followed, |path| probe.json(path)).await;
             drop(served);
             let is_up = report.status == Status::Up;
             self.publish(report);

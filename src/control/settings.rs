@@ -12,9 +12,10 @@ use rustls::sign::CertifiedKey;
 
 use crate::config::{Config, Files, Mistake, Secret, Source, Tls};
 use crate::error::Diagnostic;
+use crate::events::Tokenizer;
 use crate::policy::Policy;
 use crate::replicas::Store;
-use crate::scheduler::try_out;
+use crate::scheduler::{Pool, try_out};
 use crate::telemetry::Destinations;
 
 pub const ADMIN_TOKEN_VARIABLE: &str = "SHUNTER_ADMIN_TOKEN";
@@ -34,6 +35,8 @@ pub struct Settings {
     pub policies: BTreeMap<String, Arc<Policy>>,
     /// By pool.
     pub worker_keys: BTreeMap<String, Arc<str>>,
+    /// By pool, for those with `cache_events`.
+    pub tokenizers: BTreeMap<String, Arc<Tokenizer>>,
     /// By key.
     pub tenants: HashMap<String, Arc<Tenant>>,
     pub admin_token: Option<String>,
@@ -94,6 +97,11 @@ impl Origin {
 }
 
 impl Settings {
+    /// For a pool that follows cache events and whose script reads prompts.
+    pub fn tokenizer(&self, pool: &Pool) -> Option<&Arc<Tokenizer>> {
+        self.tokenizers.get(&*pool.name).filter(|_| pool.policy.reads_prompt)
+    }
+
     fn with_secrets(
         config: Config,
         policies: BTreeMap<String, Arc<Policy>>,
@@ -123,12 +131,14 @@ impl Settings {
         let worker_ca = worker_ca.transpose().map_err(|error| Mistake::new(&["server", "worker_ca"], error))?;
         let store = config.replicas.as_ref().map(|replicas| Store::read(replicas, files));
         let store = store.transpose().map_err(|error| Mistake::new(&["replicas", "store"], error))?;
+        let tokenizers = tokenizers(&config, files, running)?;
         let tenants = tenants(&config, files, running)?;
         let destinations = Destinations::new(&config.telemetry, files)?;
         Ok(Self {
             config,
             policies,
             worker_keys,
+            tokenizers,
             tenants,
             admin_token,
             certificate,
@@ -138,6 +148,20 @@ impl Settings {
             needs_restart: false,
         })
     }
+}
+
+fn tokenizers(
+    config: &Config,
+    files: &mut Files,
+    running: Option<&Settings>,
+) -> Result<BTreeMap<String, Arc<Tokenizer>>, Mistake> {
+    let stated = config.pools.iter().filter_map(|(name, pool)| Some((name, pool.cache_events.as_ref()?)));
+    let load = |(name, stated): (&String, _)| {
+        let running = running.and_then(|running| running.tokenizers.get(name)).map(Arc::as_ref);
+        let mistake = |error| Mistake::new(&["pools", name, "cache_events"], format!("{error:#}"));
+        Ok((name.clone(), Tokenizer::load(stated, files, running).map_err(mistake)?.into()))
+    };
+    stated.map(load).collect()
 }
 
 fn tenants(

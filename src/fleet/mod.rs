@@ -38,6 +38,8 @@ pub struct Fleet {
     pub waiting: AtomicUsize,
     /// Signalled when they should be asked again.
     pub changed: Notify,
+    /// Targets whose cache events are coming in.
+    pub live_feeds: AtomicUsize,
     pub observer: ArcSwapOption<Observer>,
 }
 
@@ -49,6 +51,7 @@ impl Default for Fleet {
             sticky: Mutex::new(LruCache::unbounded()),
             waiting: AtomicUsize::new(0),
             changed: Notify::new(),
+            live_feeds: AtomicUsize::new(0),
             observer: ArcSwapOption::empty(),
         }
     }

@@ -152,9 +152,9 @@ impl PrefixIndex {
 
     fn add_holder(&mut self, slot: usize, hash: u64) {
         let Holders { slots, uses, .. } = self.blocks.entry(hash).or_default();
-        *uses = 0;
         if let Err(place) = slots.binary_search(&(slot as u32)) {
             slots.insert(place, slot as u32);
+            *uses = 0;
         }
     }
 

@@ -42,6 +42,12 @@ impl Proxy {
             None => None,
         };
         let (pool, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
+        if !context.settings.tokenizers.is_empty()
+            && let Ok(served) = self.pool_for(&request, pool.as_deref())
+            && let Some(tokenizer) = context.settings.tokenizer(&served.pool)
+        {
+            Box::pin(tokenizer.read_aside(&request, &served.models)).await;
+        }
         let mut search = self.search(request, pool).map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
         search.demand.worker = worker;
         // The search holds the body, and ends with the last moment at which a retry could need it.

@@ -3,6 +3,8 @@
 mod support;
 
 mod access;
+#[cfg(feature = "kv-events")]
+mod cache_events;
 mod chaos;
 mod explain;
 mod failure;

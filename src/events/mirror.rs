@@ -1,0 +1,133 @@
+//! One rank's cache as its events describe it, and the entries of the prefix index that stand on that.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::chain::Chain;
+use super::wire::{Event, Kind, Number};
+use crate::fleet::Fleet;
+use crate::request::mix;
+
+/// More than any rank holds at one token a page. Past it, stores are ignored.
+const MAX_PAGES: usize = 8 << 20;
+/// The index is locked for this many entries at a time.
+const ENTRIES_PER_LOCK: usize = 256;
+
+/// Dropping it leaves the index with its guesses.
+pub struct Mirror {
+    fleet: Arc<Fleet>,
+    slot: usize,
+    /// The engine's blocks, by its own opaque hashes.
+    pages: HashMap<u64, Page>,
+    /// Our blocks that end within each page. With small pages, most have none.
+    blocks: HashMap<u64, SmallVec<[u64; 2]>>,
+    /// Stores that continue a prefix which we never saw stored, and so cannot be matched.
+    pub orphans: u64,
+}
+
+struct Page {
+    /// Up to its end.
+    chain: Chain,
+    tiers: u8,
+}
+
+impl Mirror {
+    pub fn new(fleet: Arc<Fleet>, slot: usize) -> Self {
+        Self { fleet, slot, pages: HashMap::default(), blocks: HashMap::default(), orphans: 0 }
+    }
+
+    pub fn apply(&mut self, event: &Event) {
+        match (&event.kind, event.tier()) {
+            (Kind::BlockStored, Some(tier)) => self.store(event, tier),
+            (Kind::BlockRemoved, Some(tier)) => self.remove(event, tier),
+            (Kind::AllBlocksCleared, _) => self.clear(),
+            _ => {}
+        }
+    }
+
+    /// Takes the rank to hold nothing.
+    pub fn clear(&mut self) {
+        self.release();
+        self.fleet.index.lock().forget(self.slot);
+    }
+
+    /// Withdraws what events have confirmed.
+    pub fn release(&mut self) {
+        (self.pages, self.orphans) = Default::default();
+        let blocks = Vec::from_iter(std::mem::take(&mut self.blocks).into_values().flatten());
+        self.unconfirm(&blocks, false);
+    }
+
+    fn store(&mut self, event: &Event, tier: u8) {
+        let mut chain = match event.parent_block_hash {
+            Some(parent) => self.pages.get(&page_key(event, parent)).map(|page| page.chain),
+            None => Some(root(event)),
+        };
+        self.orphans += u64::from(chain.is_none());
+        // A copy to another tier may come without tokens, and a sliding window with more than its pages hold.
+        let size = event.block_size;
+        chain = chain.filter(|_| event.block_hashes.len().checked_mul(size) == Some(event.token_ids.len()));
+
+        let mut confirmed = Vec::new();
+        for (position, hash) in event.block_hashes.iter().enumerate() {
+            let key = page_key(event, *hash);
+            if let Some(page) = self.pages.get_mut(&key) {
+                page.tiers |= tier;
+                chain = chain.and(Some(page.chain));
+            } else if let Some(chain) = chain.as_mut().filter(|_| self.pages.len() < MAX_PAGES) {
+                let keys =
+                    event.extra_keys.as_ref().and_then(|keys| keys.get(position)?.as_deref()).unwrap_or_default();
+                keys.iter().skip(event.lora_name.iter().len()).for_each(|key| chain.mark(key.0));
+                let ids = event.token_ids[position * size..][..size].iter().map(|id| id.0 as u32);
+                chain.extend(ids, |block| {
+                    self.blocks.entry(key).or_default().push(block.hash);
+                    confirmed.push(block.hash);
+                });
+                self.pages.insert(key, Page { chain: *chain, tiers: tier });
+            }
+        }
+        for hashes in confirmed.chunks(ENTRIES_PER_LOCK) {
+            let mut index = self.fleet.index.lock();
+            hashes.iter().for_each(|hash| index.confirm(self.slot, *hash));
+        }
+    }
+
+    fn remove(&mut self, event: &Event, tier: u8) {
+        let mut evicted = Vec::new();
+        for key in event.block_hashes.iter().map(|hash| page_key(event, *hash)) {
+            let Entry::Occupied(mut page) = self.pages.entry(key) else { continue };
+            page.get_mut().tiers &= !tier;
+            if page.get().tiers == 0 {
+                page.remove();
+                evicted.extend(self.blocks.remove(&key).unwrap_or_default());
+            }
+        }
+        self.unconfirm(&evicted, true);
+    }
+
+    fn unconfirm(&self, blocks: &[u64], evicted: bool) {
+        for hashes in blocks.chunks(ENTRIES_PER_LOCK) {
+            let mut index = self.fleet.index.lock();
+            hashes.iter().for_each(|hash| index.unconfirm(self.slot, *hash, evicted));
+        }
+    }
+}
+
+impl Drop for Mirror {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+fn root(event: &Event) -> Chain {
+    let mut chain = Chain::default();
+    [event.lora_name, event.cache_salt].into_iter().flatten().for_each(|key| chain.mark(key.0));
+    chain
+}
+
+fn page_key(event: &Event, hash: Number) -> u64 {
+    hash.0 ^ mix(event.group_idx.unwrap_or(0))
+}

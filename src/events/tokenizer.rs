@@ -1,0 +1,113 @@
+//! Gives a request the blocks that its engine's events will speak of.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
+use tokenizers::EncodeOptions;
+use tokenizers::Override::Off;
+use tokio::sync::Semaphore;
+
+use super::chain::{self, Chain};
+use super::template::Template;
+use crate::config::{CacheEvents, Files};
+use crate::request::{Kind, Prompt, Request};
+
+/// A larger body would hold a thread for too long, and is hashed as text.
+const MAX_BODY: usize = 1 << 20;
+
+/// One thread for each core, for all pools.
+static THREADS: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get)));
+
+/// With no model's folder, it reads only prompts that come as ids.
+#[derive(Default)]
+pub struct Tokenizer {
+    vocabulary: Option<Arc<Vocabulary>>,
+    template: Option<Template>,
+}
+
+struct Vocabulary {
+    /// The file and when it was changed. It is slow to load, so a reload keeps it if it can.
+    version: (PathBuf, SystemTime),
+    encoder: tokenizers::Tokenizer,
+}
+
+impl Tokenizer {
+    pub fn load(stated: &CacheEvents, files: &mut Files, running: Option<&Self>) -> Result<Self> {
+        let Some(folder) = &stated.tokenizer else { return Ok(Self::default()) };
+        let path = files.locate(folder.join("tokenizer.json"));
+        let changed = path.metadata().and_then(|file| file.modified()).with_context(|| path.display().to_string())?;
+        let version = (path.clone(), changed);
+        let vocabulary = match running.and_then(|running| running.vocabulary.clone()) {
+            Some(kept) if kept.version == version => kept,
+            _ => {
+                let encoder = tokenizers::from_file(&path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+                Arc::new(Vocabulary { version, encoder })
+            }
+        };
+        Ok(Self { vocabulary: Some(vocabulary), template: Template::load(folder, files)? })
+    }
+
+    /// Sets the request's prompt if its ids can be had. If not, it is hashed as text, like that of any other pool.
+    pub fn read(&self, request: &Request, models: &BTreeMap<String, Value>) {
+        if is_readable(request) {
+            self.hash(request, root(request, models));
+        }
+    }
+
+    /// The same, off the I/O threads.
+    pub async fn read_aside(self: &Arc<Self>, request: &Arc<Request>, models: &BTreeMap<String, Value>) {
+        if is_readable(request) {
+            let (tokenizer, request, root) = (self.clone(), request.clone(), root(request, models));
+            let permit = THREADS.acquire().await;
+            _ = tokio::task::spawn_blocking(move || (tokenizer.hash(&request, root), drop(permit))).await;
+        }
+    }
+
+    fn hash(&self, request: &Request, mut chain: Chain) {
+        let (Some(ids), mut blocks) = (self.ids(request), Vec::new()) else { return };
+        chain.extend(ids, |block| blocks.push(block));
+        _ = request.prompt.set(Prompt { tokens: chain.tokens, blocks });
+    }
+
+    fn ids(&self, request: &Request) -> Option<Vec<u32>> {
+        let body = &request.body;
+        if ["image_data", "video_data", "audio_data"].iter().any(|media| body.get(media).is_some()) {
+            return None;
+        }
+        let is_chat = request.route.kind == Kind::Chat;
+        let given = if request.route.kind == Kind::Completion { body.get("prompt") } else { body.get("input_ids") };
+        let text = match given.or_else(|| body.get("text").filter(|_| !is_chat)) {
+            Some(prompt) if prompt.inside_array().is_some() => return serde_json::from_slice(prompt.text()).ok(),
+            Some(prompt) => prompt.as_str()?,
+            None => self.template.as_ref().filter(|_| is_chat)?.render(body)?.into(),
+        };
+        let mut options = EncodeOptions::default();
+        (options.padding, options.truncation) = (Off, Off);
+        // A template writes the special tokens itself.
+        options.add_special_tokens = body.get("add_special_tokens").map_or(!is_chat, |add| add.is_true());
+        let encodings = self.vocabulary.as_ref()?.encoder.encode(&*text, &options).wait().ok()?;
+        Some(encodings.first()?.ids().to_vec())
+    }
+}
+
+fn is_readable(request: &Request) -> bool {
+    matches!(request.route.kind, Kind::Chat | Kind::Completion | Kind::Generate)
+        && request.body.text().len() <= MAX_BODY
+}
+
+/// Where the prompt starts: each adapter and each salt has a cache of its own.
+fn root(request: &Request, models: &BTreeMap<String, Value>) -> Chain {
+    let is_adapter = |model: &&str| models.get(*model).map_or(model.contains(':'), |card| card["parent"].is_string());
+    let adapter = request.string("lora_path").or(request.model.as_deref().filter(is_adapter).map(Into::into));
+    let mut chain = Chain::default();
+    for name in [adapter, request.string("cache_salt"), request.string("extra_key")].into_iter().flatten() {
+        chain.mark(chain::key(&*name));
+    }
+    chain
+}

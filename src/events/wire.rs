@@ -1,0 +1,122 @@
+//! The frames that SGLang and vLLM publish, which differ only in fields that one or the other leaves out.
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use serde::de::{Error, IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use zeromq::ZmqMessage;
+
+use super::chain;
+
+pub struct Batch {
+    pub sequence: u64,
+    pub payload: Bytes,
+}
+
+impl Batch {
+    /// Live or replayed, a message ends with the same two frames.
+    pub fn of(message: ZmqMessage) -> Result<Self> {
+        let [.., sequence, payload] = &message.into_vec()[..] else { bail!("a message has only one frame") };
+        let Ok(sequence) = sequence[..].try_into() else { bail!("a message has no sequence number") };
+        Ok(Self { sequence: u64::from_be_bytes(sequence), payload: payload.clone() })
+    }
+
+    /// The payload starts with a time, so this differs between two lives of an engine.
+    pub fn identity(&self) -> (u64, u64) {
+        (self.sequence, chain::key(&self.payload))
+    }
+
+    /// Gives no cause of failure, since that could quote a prompt's tokens.
+    pub fn events(&self) -> Option<Vec<Event>> {
+        #[derive(Deserialize)]
+        struct Payload(IgnoredAny, Vec<Event>, #[serde(default)] IgnoredAny);
+
+        rmp_serde::from_slice(&self.payload).ok().map(|Payload(_time, events, _rank)| events)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Event {
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub block_hashes: Vec<Number>,
+    pub parent_block_hash: Option<Number>,
+    pub token_ids: Vec<Number>,
+    pub block_size: usize,
+    pub lora_name: Option<Number>,
+    pub cache_salt: Option<Number>,
+    /// For each block: the adapter, if there is one, then its media and the salt.
+    pub extra_keys: Option<Vec<Option<Vec<Number>>>>,
+    /// A hybrid model has a cache for each kind of layer.
+    pub group_idx: Option<u64>,
+    medium: Option<String>,
+    locality: Option<String>,
+    ownership: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(field_identifier)]
+pub enum Kind {
+    BlockStored,
+    BlockRemoved,
+    AllBlocksCleared,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Event {
+    /// A bit for each memory that is the rank's own and fast enough to count as a hit.
+    pub fn tier(&self) -> Option<u8> {
+        match self.medium.as_deref() {
+            _ if self.ownership.is_some() || self.locality.as_deref() == Some("REMOTE") => None,
+            None | Some("GPU") => Some(1),
+            Some("CPU" | "CPU_PINNED") => Some(2),
+            Some(_) => None,
+        }
+    }
+}
+
+/// An integer's bits, the `chain::key` of a string or of bytes, or a tuple's first item. That covers each spelling of
+/// a hash, a token and a key.
+#[derive(Clone, Copy)]
+pub struct Number(pub u64);
+
+impl<'de> Deserialize<'de> for Number {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(NumberVisitor).map(Self)
+    }
+}
+
+struct NumberVisitor;
+
+impl<'de> Visitor<'de> for NumberVisitor {
+    type Value = u64;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a hash, a token or a key")
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<u64, E> {
+        Ok(value)
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<u64, E> {
+        Ok(value.cast_unsigned())
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<u64, E> {
+        Ok(chain::key(value))
+    }
+
+    fn visit_bytes<E>(self, value: &[u8]) -> Result<u64, E> {
+        Ok(chain::key(value))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<u64, A::Error> {
+        let Number(first) = items.next_element()?.ok_or_else(|| A::Error::invalid_length(0, &self))?;
+        while items.next_element::<IgnoredAny>()?.is_some() {}
+        Ok(first)
+    }
+}
