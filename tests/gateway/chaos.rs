@@ -143,6 +143,7 @@ async fn run(length: Duration, think_ms: u64, mut watch: impl FnMut(&Gateway)) {
         engine.has_open(0).await;
         engine.always(Act::Answer);
     }
+    eventually("the files are in force", async || gateway.status().await["reloads"]["error"].is_null()).await;
     gateway.reaches(&["up"; 32]).await;
     for (model, _) in POOLS {
         eventually("each pool answers", async || ask(&gateway, model, &mut random).await == "whole").await;
