@@ -14,8 +14,8 @@ const AGEING = param("ageing", 0.15);
 fn pick(req, targets) {
     // A prefix that many prompts use, such as a system prompt, repays being copied to another target.
     let cached = targets.cached_tokens;
-    let shared = req.shared_tokens;
-    let saved = cached.max(shared) + cached.min(shared) / (1 + req.shared_uses);
+    let common = req.shared_tokens;
+    let saved = cached.max(common) + cached.min(common) / (1 + req.shared_uses);
 
     let wait = targets.queued_tokens + targets.held_tokens;
     let best = targets.min_by(wait + REQUEST_TOKENS * targets.inflight - MISS_WEIGHT * saved);
