@@ -20,7 +20,12 @@ from publisher import Publishers
 
 RANKS, PAGE, KV_TOKENS = 4, 64, 65_536
 CONVERSATIONS, TURNS, TURN_TOKENS, REQUESTS = 80, 10, 256, 1200
-SCENARIOS = ["nothing else", "a flush every 200 requests", "outside traffic evicts", "a second, unshared router"]
+SCENARIOS = [
+    "nothing else",
+    "a flush every 200 requests",
+    "outside traffic evicts",
+    "a second, unshared router",
+]
 
 
 class Caches:
@@ -35,13 +40,27 @@ class Caches:
         pages, hashes = self.pages[rank], []
         for start in range(0, len(ids), PAGE):
             hashes.append(abs(hash((*hashes[-1:], *ids[start : start + PAGE]))))
-        hits = next((count for count, page in enumerate(hashes) if page not in pages), len(hashes))
+        hits = next(
+            (count for count, page in enumerate(hashes) if page not in pages),
+            len(hashes),
+        )
         for page in reversed(hashes):
             pages[page] = pages.pop(page, None)
-        evicted = [pages.popitem(last=False)[0] for _ in range(len(pages) - KV_TOKENS // PAGE)]
-        stored = {"block_hashes": hashes[hits:], "token_ids": ids[hits * PAGE :], "block_size": PAGE}
-        stored |= {"type": "BlockStored", "parent_block_hash": hashes[hits - 1] if hits else None}
-        self.publishers.publish([{"type": "BlockRemoved", "block_hashes": evicted}, stored], rank)
+        evicted = [
+            pages.popitem(last=False)[0] for _ in range(len(pages) - KV_TOKENS // PAGE)
+        ]
+        stored = {
+            "block_hashes": hashes[hits:],
+            "token_ids": ids[hits * PAGE :],
+            "block_size": PAGE,
+        }
+        stored |= {
+            "type": "BlockStored",
+            "parent_block_hash": hashes[hits - 1] if hits else None,
+        }
+        self.publishers.publish(
+            [{"type": "BlockRemoved", "block_hashes": evicted}, stored], rank
+        )
         return hits * PAGE
 
     def flush(self):
@@ -55,11 +74,15 @@ class Worker(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, info = self.server.caches.publishers.page()
-        self.answer(info | {"max_total_num_tokens": KV_TOKENS} if self.path == path else {})
+        self.answer(
+            info | {"max_total_num_tokens": KV_TOKENS} if self.path == path else {}
+        )
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.answer({"cached": self.server.caches.serve(body["routed_dp_rank"], body["prompt"])})
+        self.answer(
+            {"cached": self.server.caches.serve(body["routed_dp_rank"], body["prompt"])}
+        )
 
     def answer(self, value):
         body = json.dumps(value).encode()
@@ -96,7 +119,10 @@ def drive(scenario, caches, clients, admin):
         ids = next_turn()
         cached = ask(clients, "/v1/completions", {"prompt": ids})["cached"]
         targets = ask(admin, "/status")["pools"][0]["targets"]
-        expected = sum(target["totals"]["predicted_cached_tokens"] for target in targets) - predicted
+        expected = (
+            sum(target["totals"]["predicted_cached_tokens"] for target in targets)
+            - predicted
+        )
         tokens, real, predicted = tokens + len(ids), real + cached, predicted + expected
         wrong += abs(expected - cached)
     figures = {"predicted": predicted, "real": real, "mispredicted": wrong}
@@ -110,14 +136,35 @@ def measure(binary, scenario, events, folder):
     config, log = folder / "shunter.toml", folder / "log"
     pool = f"[pools.main]\nengine = 'sglang'\nworkers = [{{ url = 'http://127.0.0.1:{server.server_port}' }}]\n"
     config.write_text(pool + "cache_events = {}" * events)
-    command = [binary, "serve", "--config", config, "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as gateway:
+    command = [
+        binary,
+        "serve",
+        "--config",
+        config,
+        "--listen",
+        "127.0.0.1:0",
+        "--admin",
+        "127.0.0.1:0",
+    ]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output) as gateway,
+    ):
         try:
-            while not (ports := re.search(r"listening on \S+:(\d+), admin on \S+:(\d+)", log.read_text())):
+            while not (
+                ports := re.search(
+                    r"listening on \S+:(\d+), admin on \S+:(\d+)", log.read_text()
+                )
+            ):
                 assert gateway.poll() is None, log.read_text()
                 time.sleep(0.05)
-            clients, admin = (HTTPConnection("127.0.0.1", int(port)) for port in ports.groups())
-            while not (pool := ask(admin, "/status")["pools"][0])["ready"] or pool["cache_event_ranks"] < RANKS * events:
+            clients, admin = (
+                HTTPConnection("127.0.0.1", int(port)) for port in ports.groups()
+            )
+            while (
+                not (pool := ask(admin, "/status")["pools"][0])["ready"]
+                or pool["cache_event_ranks"] < RANKS * events
+            ):
                 time.sleep(0.05)
             return drive(scenario, server.caches, clients, admin)
         finally:
@@ -132,4 +179,7 @@ if __name__ == "__main__":
         for events in (False, True):
             with tempfile.TemporaryDirectory() as folder:
                 figures = measure(sys.argv[1], scenario, events, Path(folder))
-            print(json.dumps({"scenario": scenario, "events": events, **figures}), flush=True)
+            print(
+                json.dumps({"scenario": scenario, "events": events, **figures}),
+                flush=True,
+            )

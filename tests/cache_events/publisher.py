@@ -30,7 +30,12 @@ class Publishers:
         sys.modules.update({name: MagicMock() for name in UNUSED_MODULES})
         sys.path.append(sys.prefix)
         self.classes = importlib.import_module(f"{engine}_events")
-        self.engine, self.ranks, self.replay, self.buffer_steps = engine, ranks, replay, buffer_steps
+        self.engine, self.ranks, self.replay, self.buffer_steps = (
+            engine,
+            ranks,
+            replay,
+            buffer_steps,
+        )
         self.running = []
         for _ in range(20):
             # Below the ports that the system hands out.
@@ -65,13 +70,20 @@ class Publishers:
         """The path at which the engine names its sources, and what it says there."""
         replay_port = self.port + self.ranks
         if self.engine == "sglang":
-            events = {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": self.port, "topic": "kv"}
+            events = {
+                "publisher": "zmq",
+                "endpoint_host": "*",
+                "endpoint_port_base": self.port,
+                "topic": "kv",
+            }
             events |= {"replay_endpoint_port_base": replay_port} if self.replay else {}
             return "/server_info", {"dp_size": self.ranks, "kv_events": events}
         return "/kv_event_sources", {
             rank: {
                 "endpoint": f"tcp://*:{self.port + rank}",
-                "replay_endpoint": f"tcp://*:{replay_port + rank}" if self.replay else None,
+                "replay_endpoint": f"tcp://*:{replay_port + rank}"
+                if self.replay
+                else None,
                 "topic": "kv",
             }
             for rank in range(self.ranks)
@@ -83,7 +95,11 @@ class Publishers:
         socket = publisher._pub
         if lost:
             publisher._pub = MagicMock()
-        publisher.publish(self.classes.KVEventBatch(random.random(), [self.event(**event) for event in events]))
+        publisher.publish(
+            self.classes.KVEventBatch(
+                random.random(), [self.event(**event) for event in events]
+            )
+        )
         publisher._event_queue.join()
         publisher._pub = socket
 
@@ -91,12 +107,19 @@ class Publishers:
         if not hasattr(self.classes, type):
             return {"type": type, **fields}
         defaults = {
-            "BlockStored": {"parent_block_hash": None, "lora_id": None, "lora_name": None, "medium": "GPU"},
+            "BlockStored": {
+                "parent_block_hash": None,
+                "lora_id": None,
+                "lora_name": None,
+                "medium": "GPU",
+            },
             "BlockRemoved": {"medium": "GPU"},
         }
         fields = defaults.get(type, {}) | fields
         if "block_hashes" in fields:
-            fields["block_hashes"] = [self.spell(number) for number in fields["block_hashes"]]
+            fields["block_hashes"] = [
+                self.spell(number) for number in fields["block_hashes"]
+            ]
         if fields.get("parent_block_hash") is not None:
             fields["parent_block_hash"] = self.spell(fields["parent_block_hash"])
         return getattr(self.classes, type)(**fields)
@@ -118,7 +141,9 @@ class Publishers:
         tokenizer = AutoTokenizer.from_pretrained(MODEL_FOLDER)
         if text is not None:
             return tokenizer.encode(text)
-        return tokenizer.apply_chat_template(**chat, add_generation_prompt=True, return_dict=False)
+        return tokenizer.apply_chat_template(
+            **chat, add_generation_prompt=True, return_dict=False
+        )
 
 
 if __name__ == "__main__":
