@@ -23,6 +23,7 @@ const OF_GATEWAY: &[Family<Status>] = &[
 const OF_POOL: &[Family<PoolStatus>] = &[
     ("pool_ready", "Whether the pool has a worker up, or a whole pair.", |pool| pool.ready.into()),
     ("queued_requests", "Requests in the queue behind `hold`.", |pool| pool.queued as f64),
+    ("discovery_errors", "Sources of workers that have a fault.", |pool| pool.discovery_errors.len() as f64),
     ("prefix_blocks", "Entries in the prefix index.", |pool| pool.prefix_blocks as f64),
     ("pool_gateways", "Gateways that share it, this one included; 0 if their store is out of reach.", |pool| {
         pool.gateways.unwrap_or(1) as f64

@@ -6,13 +6,14 @@ mod live;
 mod metrics;
 mod page;
 pub mod status;
+mod workers;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use http::{Method, Response, StatusCode};
+use http::{Method, Response};
 use pingora::apps::http_app::ServeHttp;
 use pingora::protocols::http::ServerSession;
 use serde::Serialize;
@@ -51,6 +52,10 @@ impl Admin {
                 let (body, head) = (self.read_body(session).await?, session.req_header().as_owned_parts());
                 aside(move || Ok(json(&explain(&snapshot, head, body)?))).await
             }
+            (_, path) if workers::is_route(path) => {
+                let body = self.read_body(session).await?;
+                Ok(json(&workers::answer(&gateway, session.req_header(), &body).await?))
+            }
             _ => Err(Refusal::not_found("unknown_route", "Try GET /, GET /status, GET /metrics or POST /explain.")),
         }
     }
@@ -74,7 +79,7 @@ impl ServeHttp for Admin {
     async fn response(&self, session: &mut ServerSession) -> Response<Vec<u8>> {
         session.set_write_timeout(Some(Duration::from_secs(60)));
         let (status, (content_type, body)) = match self.answer(session).await {
-            Ok(content) => (StatusCode::OK, content),
+            Ok(content) => (workers::success(session.req_header()), content),
             Err(refusal) => (refusal.status, ("application/json", refusal.to_json().into())),
         };
         let response =

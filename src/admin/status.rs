@@ -38,6 +38,7 @@ pub struct PoolStatus {
     pub gateways: Option<usize>,
     /// Targets whose cache events are coming in.
     pub cache_event_ranks: usize,
+    pub discovery_errors: Vec<String>,
     pub targets: Vec<TargetStatus>,
 }
 
@@ -96,7 +97,7 @@ impl Status {
 }
 
 impl PoolStatus {
-    fn of(gateway: &Gateway, ServedPool { pool, models, .. }: &ServedPool, now: Seconds) -> Self {
+    fn of(gateway: &Gateway, ServedPool { pool, models, discovery_errors, .. }: &ServedPool, now: Seconds) -> Self {
         let (fleet, errors) = (&pool.state.fleet, &pool.state.script_errors);
         let (prefix_blocks, last_script_error) = (fleet.index.lock().entries(), errors.last.lock().clone());
         Self {
@@ -110,6 +111,7 @@ impl PoolStatus {
             prefix_blocks,
             cache_event_ranks: fleet.live_feeds.load(Ordering::Relaxed),
             gateways: gateway.replicas.gateways(&pool.name),
+            discovery_errors: discovery_errors.clone(),
             targets: pool.targets.iter().map(|target| TargetStatus::of(target, &fleet.loads.lock(), now)).collect(),
         }
     }

@@ -120,8 +120,9 @@ fn describe_pool(pool: &PoolStatus) -> String {
     let models = if models.is_empty() { "none known" } else { &models };
     let failures =
         pool.last_script_error.as_ref().map(|last| format!("Script errors: {script_errors}; last: {last}\n"));
+    let unfound: String = pool.discovery_errors.iter().map(|error| format!("Discovery: {error}\n")).collect();
     format!(
-        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{}{}",
+        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{unfound}{}{}",
         failures.unwrap_or_default(),
         table(&COLUMNS, 3..11, pool.targets.iter().map(row))
     )

@@ -1,5 +1,6 @@
 //! The config file's format. Doc comments here are the descriptions in its JSON Schema.
 
+mod discovery;
 mod files;
 mod parse;
 mod pool;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use discovery::{Kubernetes, PodPort, Pods};
 pub use files::Files;
 pub use parse::{Mistake, Source};
 pub use pool::{CacheEvents, Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
@@ -36,6 +38,7 @@ pub struct Config {
     pub health: Health,
     pub telemetry: TelemetryConfig,
     pub replicas: Option<Replicas>,
+    pub kubernetes: Kubernetes,
 }
 
 /// The only table that needs a restart.

@@ -70,6 +70,9 @@ impl Config {
         if self.limits.body.bytes() > self.limits.buffered.bytes() {
             return Err(Mistake::new(&["limits"], format!("`body` is over `buffered` ({})", self.limits.buffered)));
         }
+        if self.kubernetes.token.is_some() && self.kubernetes.url.as_ref().is_some_and(|url| !url.is_tls()) {
+            return Err(Mistake::new(&["kubernetes", "url"], "a token is only sent over https"));
+        }
         let mut owners = HashMap::new();
         for (name, pool) in &self.pools {
             let mistake = |key, message| Mistake::new(&["pools", name, key], message);
@@ -95,12 +98,15 @@ impl Config {
 impl PoolConfig {
     fn validate(&self, name: &str) -> Result<(), Mistake> {
         let mistake = |key, message: &str| Err(Mistake::new(&["pools", name, key], message));
-        let has = |role| self.workers.iter().any(|worker| worker.role == Some(role));
-        let all_stated = self.workers.iter().all(|worker| worker.role.is_some());
-        if self.workers.is_empty() {
-            return mistake("workers", &format!("pool `{name}` has no workers"));
+        let listed = self.workers.iter().chain(&self.dns).map(|worker| worker.role);
+        let roles = listed.chain(self.kubernetes.iter().map(|pods| pods.role));
+        let roles: Vec<_> = roles.chain(self.registration.then_some(None)).collect();
+        let has = |role| roles.contains(&Some(role));
+        if roles.is_empty() {
+            let remedy = "give it `workers`, `dns`, `kubernetes` or `registration`";
+            return mistake("workers", &format!("pool `{name}` has no workers; {remedy}"));
         }
-        if all_stated && has(Role::Prefill) != has(Role::Decode) {
+        if !roles.contains(&None) && has(Role::Prefill) != has(Role::Decode) {
             return mistake("workers", "prefill and decode workers only serve together; this pool has one kind");
         }
         if self.engine == Some(Engine::Openai) && (has(Role::Prefill) || has(Role::Decode)) {
@@ -112,14 +118,14 @@ impl PoolConfig {
         if self.passthrough.iter().any(|path| !path.starts_with('/') || path.contains(['*', '?'])) {
             return mistake("passthrough", "expected exact paths, such as \"/v1/audio/transcriptions\"");
         }
-        let mut urls = HashSet::new();
-        for (index, worker) in self.workers.iter().enumerate() {
-            let mistake = |key, message| Mistake::new(&["pools", name, "workers", &index.to_string(), key], message);
-            if !urls.insert(&worker.url) {
-                return Err(mistake("url", format!("{} is listed twice", worker.url)));
-            }
-            if worker.weight.is_some_and(|weight| !weight.is_finite() || weight < 0.0) {
-                return Err(mistake("weight", "a weight is 0 or more".into()));
+        if self.kubernetes.iter().any(|pods| pods.selector.trim().is_empty()) {
+            return mistake("kubernetes", "an empty selector would make a worker of every pod");
+        }
+        for (key, workers) in [("workers", &self.workers), ("dns", &self.dns)] {
+            let mut urls = HashSet::new();
+            if let Some(index) = workers.iter().position(|worker| !urls.insert(&worker.url)) {
+                let message = format!("{} is listed twice", workers[index].url);
+                return Err(Mistake::new(&["pools", name, key, &index.to_string(), "url"], message));
             }
         }
         Ok(())

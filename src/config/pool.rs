@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::any_case;
-use super::{Secret, WorkerUrl};
+use super::values::{any_case, weight};
+use super::{Pods, Secret, WorkerUrl};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -37,6 +37,11 @@ pub struct PoolConfig {
     pub passthrough: Vec<String>,
     pub workers: Vec<WorkerConfig>,
     pub cache_events: Option<CacheEvents>,
+    /// Like `workers`, but each entry stands for every address of its URL's host, followed as they change.
+    pub dns: Vec<WorkerConfig>,
+    pub kubernetes: Vec<Pods>,
+    /// Lets `/workers` on the admin listener add and remove workers.
+    pub registration: bool,
 }
 
 impl Default for PoolConfig {
@@ -54,6 +59,9 @@ impl Default for PoolConfig {
             passthrough: Vec::new(),
             workers: Vec::new(),
             cache_events: None,
+            dns: Vec::new(),
+            kubernetes: Vec::new(),
+            registration: false,
         }
     }
 }
@@ -88,6 +96,7 @@ pub struct WorkerConfig {
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     /// For scripts. 1 if omitted.
+    #[serde(default, deserialize_with = "weight")]
     pub weight: Option<f64>,
     /// Gets no new work.
     #[serde(default)]

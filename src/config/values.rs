@@ -1,7 +1,7 @@
 //! Values that the file spells as text: periods, sizes, addresses, URLs and secrets.
 
 use std::fmt;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -98,6 +98,13 @@ impl WorkerUrl {
 
     pub fn authority(&self) -> &str {
         self.0.authority()
+    }
+
+    /// The same, with an address for its host.
+    pub fn at(&self, address: IpAddr) -> Self {
+        let mut url = self.0.clone();
+        url.set_ip_host(address).expect("an HTTP URL has a host");
+        Self(url)
     }
 
     pub fn prefix(&self) -> &str {
@@ -215,6 +222,11 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
 
 pub(super) fn address<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
     parse_address(&String::deserialize(input)?).map_err(D::Error::custom)
+}
+
+pub(super) fn weight<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    let weight = Some(f64::deserialize(input)?).filter(|weight| (0.0..f64::INFINITY).contains(weight));
+    weight.map(Some).ok_or_else(|| D::Error::custom("a weight is 0 or more"))
 }
 
 /// Lets people write `vLLM` and `SGLang` as those projects do.

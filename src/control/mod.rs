@@ -1,28 +1,33 @@
-//! Keeps the snapshot current: watches files, probes workers, and runs each pool's queue.
+//! Keeps the snapshot current: watches files, finds and probes workers, and runs each pool's queue.
 
+mod discovery;
 mod monitor;
 mod probe;
 mod readings;
+mod registry;
 mod settings;
 mod snapshot;
+mod tls;
 mod watch;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::SyncSender;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use pingora::connectors::{ConnectorOptions, TransportConnector};
+use pingora::connectors::TransportConnector;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, mpsc};
 
 pub use settings::{ADMIN_TOKEN_VARIABLE, Origin, Settings, Tenant};
 pub use snapshot::{ServedPool, Snapshot};
 
+use self::discovery::Discovery;
 use self::monitor::Monitor;
+use self::registry::Registry;
 use crate::clock;
 use crate::config::{Files, WorkerConfig, WorkerUrl};
 use crate::error::Diagnostic;
@@ -43,6 +48,7 @@ pub struct Gateway {
     /// Set once the process has been told to stop.
     pub stopping: AtomicBool,
     pub replicas: Replicas,
+    registry: Registry,
     topology_changed: Notify,
 }
 
@@ -71,15 +77,21 @@ pub fn start(origin: Origin, files: Files, settings: Settings) -> std::io::Resul
         telemetry: Telemetry::start(),
         stopping: AtomicBool::new(false),
         replicas: Replicas::default(),
+        registry: Registry::default(),
         topology_changed: Notify::new(),
     });
-    let ca_file = settings.worker_ca.as_ref().map(|path| path.display().to_string());
-    let transport = TransportConnector::new(Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(1) })).into();
-    let mut publisher = Publisher { gateway: gateway.clone(), settings, transport, monitors: BTreeMap::new() };
+    let transport = tls::connector(settings.worker_ca.as_deref());
+    let mut publisher = Publisher {
+        gateway: gateway.clone(),
+        settings,
+        transport,
+        monitors: BTreeMap::new(),
+        discoveries: BTreeMap::new(),
+    };
     publisher.publish();
 
     let (loaded, reloads) = mpsc::unbounded_channel();
-    let nudge = watch::spawn(gateway.clone(), origin, files, move |settings| _ = loaded.send(settings))?;
+    let nudge = watch::spawn(origin, files, publisher.settings.clone(), loaded)?;
     tokio::spawn(publisher.run(reloads));
     Ok((gateway, nudge))
 }
@@ -91,17 +103,25 @@ struct Publisher {
     transport: Arc<TransportConnector>,
     /// By pool.
     monitors: BTreeMap<String, HashMap<WorkerUrl, Monitor>>,
+    /// By pool.
+    discoveries: BTreeMap<String, Discovery>,
 }
 
 impl Publisher {
-    async fn run(mut self, mut reloads: mpsc::UnboundedReceiver<Arc<Settings>>) {
+    async fn run(mut self, mut reloads: mpsc::UnboundedReceiver<watch::Loaded>) {
         loop {
-            tokio::select! {
-                Some(settings) = reloads.recv() => self.reload(settings),
-                () = self.gateway.topology_changed.notified() => self.publish(),
+            let loaded = tokio::select! {
+                Some(loaded) = reloads.recv() => Some(loaded),
+                () = self.gateway.topology_changed.notified() => None,
+            };
+            let started = Instant::now();
+            match loaded {
+                Some(Ok(settings)) => self.reload(settings),
+                Some(Err(error)) => self.gateway.reloads.lock().failed(error),
+                None => self.publish(),
             }
-            // Reports that come in a burst, as at start-up, share a snapshot.
-            tokio::time::sleep(Duration::from_millis(5)).await;
+            // Reports that come in a burst, as at start-up, share a snapshot, and take at most a quarter of a core.
+            tokio::time::sleep(Duration::from_millis(5).max(3 * started.elapsed())).await;
         }
     }
 
@@ -118,6 +138,8 @@ impl Publisher {
 
     fn publish(&mut self) {
         let (former, settings) = (self.gateway.snapshot.load_full(), self.settings.clone());
+        let _receipts = self.gateway.registry.begin_snapshot(&settings.config);
+        self.discoveries.retain(|name, _| settings.config.pools.contains_key(name));
         let mut retired = std::mem::take(&mut self.monitors);
         let pools = settings.config.pools.keys().map(|name| {
             self.renew_pool(name, former.pool(name).map(|served| &**served), retired.remove(name).unwrap_or_default())
@@ -148,13 +170,16 @@ impl Publisher {
     ) -> Arc<ServedPool> {
         let (config, stated) = (&self.settings.config, &self.settings.config.pools[name]);
         let monitors = self.monitors.entry(name.into()).or_default();
-        let worker = |worker: &WorkerConfig| {
+        let discovery = self.discoveries.entry(name.into()).or_default();
+        let (configs, is_discovering) =
+            discovery.workers(&self.gateway, &self.settings, name, former.map_or(&[], |it| &it.pool.workers));
+        let worker = |worker: WorkerConfig| {
             let monitor = known.remove(&worker.url).unwrap_or_else(|| Monitor::new(&worker.url));
-            let renewed = Worker::new(monitor.endpoint.clone(), worker.clone(), stated.engine, monitor.report());
-            monitors.insert(worker.url.clone(), monitor);
+            let renewed = Worker::new(monitor.endpoint.clone(), worker, stated.engine, monitor.report());
+            monitors.insert(renewed.config.url.clone(), monitor);
             Arc::new(renewed)
         };
-        let workers = stated.workers.iter().map(worker).collect();
+        let workers = configs.into_iter().map(worker).collect();
         let state = former.map(|former| former.pool.state.clone()).unwrap_or_default();
         let pool = Pool::new(name, (config, stated), self.settings.policies[name].clone(), workers, state);
         Arc::new(ServedPool {
@@ -163,6 +188,8 @@ impl Publisher {
             dialer: Dialer { transport: self.transport.clone(), timeout: config.timeouts.connect.0 },
             metrics: former.map_or_else(|| PoolMetrics::new(name).into(), |former| former.metrics.clone()),
             retries: former.map(|former| former.retries.clone()).unwrap_or_default(),
+            discovery_errors: discovery.problems(),
+            is_discovering,
             pool,
         })
     }

@@ -12,7 +12,7 @@ use super::{Gateway, ServedPool};
 use crate::clock::{self, Seconds};
 use crate::config::{Connector, Engine, Role, WorkerUrl};
 use crate::events::Subscription;
-use crate::fleet::{Report, Status, Target};
+use crate::fleet::{Description, Report, Status, Target};
 use crate::upstream::{self, Endpoint};
 
 /// Workers can be resized and can load adapters while running.
@@ -59,6 +59,7 @@ struct Watch {
     report: Arc<Mutex<Report>>,
     /// When, as which stated engine, and the health route found then.
     described: Option<(Seconds, Option<Engine>, &'static str)>,
+    /// The latest start time that it has reported.
     started: Option<f64>,
     misses: u32,
 }
@@ -115,7 +116,8 @@ impl Watch {
         let known = self.described.filter(|(_, engine, _)| *engine == stated);
         if known.is_none_or(|(at, ..)| clock::now() - at > DESCRIBE_EVERY) {
             match (probe.describe(stated).await, known) {
-                (Ok((description, route)), _) => {
+                (Ok((mut description, route)), _) => {
+                    report.description.iter().for_each(|former| carry_over(former, &mut description));
                     (report.description, self.described) = (Some(description), Some((clock::now(), stated, route)));
                 }
                 // A busy engine may be slow to describe itself. Its health route decides.
@@ -135,9 +137,8 @@ impl Watch {
         if known.is_some() {
             probe.get(route).await?;
             let started = read_load(probe, description.engine, served, targets).await;
-            if started.is_some()
-                && std::mem::replace(&mut self.started, started).is_some_and(|former| Some(former) != started)
-            {
+            // Only a later start is a restart, since several processes may answer on one port.
+            if started > self.started && std::mem::replace(&mut self.started, started).is_some() {
                 (report.epoch, self.described) = (report.epoch + 1, None);
             }
         }
@@ -153,6 +154,20 @@ impl Watch {
         }
         if former != report {
             self.gateway.topology_changed.notify_one();
+        }
+    }
+}
+
+/// Engines stamp their model cards anew for each answer, which must not count as a change.
+fn carry_over(former: &Description, description: &mut Description) {
+    description.engine_ids.clone_from(&former.engine_ids);
+    for (model, former) in description.models.iter_mut().zip(&former.models) {
+        for key in ["created", "permission"] {
+            if let Some((stamp, kept)) =
+                model.card.get_mut(key).zip(former.card.get(key).filter(|_| model.id == former.id))
+            {
+                stamp.clone_from(kept);
+            }
         }
     }
 }

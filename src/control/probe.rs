@@ -48,30 +48,37 @@ impl Probe {
             _ => None,
         };
         let engine = stated.or(owner).unwrap_or_default();
-        let mut description =
-            Description { engine, models: cards.iter().filter_map(card).collect(), ..Default::default() };
-        if engine == Engine::Sglang {
-            self.describe_sglang(&mut description).await?;
-        }
-        let readings = self.readings(engine).await?;
-        description.kv_tokens = readings.kv_tokens.or(description.kv_tokens);
-        if engine == Engine::Vllm {
-            description.dp_size = u16::try_from(readings.by_rank.len()).ok().filter(|size| *size > 0);
-            description.dp_start_rank = readings.by_rank.keys().next().copied();
-        }
-
         // SGLang's `/health` generates a token, and a server that hides its models may be SGLang.
         let routes: &[_] = match owner.unwrap_or(engine) {
             Engine::Sglang => &["/ready"],
             Engine::Openai if cards.is_empty() => &["/ready", "/health"],
             _ => &["/health"],
         };
+        // First, so that an engine that is starting or paused is spared the costlier questions.
+        let route = self.first_open(routes).await?.unwrap_or("/v1/models");
+
+        let mut description =
+            Description { engine, models: cards.iter().filter_map(card).collect(), ..Default::default() };
+        match engine {
+            Engine::Sglang => self.describe_sglang(&mut description).await?,
+            Engine::Vllm => {
+                let readings = self.readings(engine).await?;
+                description.dp_size = u16::try_from(readings.by_rank.len()).ok().filter(|size| *size > 0);
+                description.dp_start_rank = readings.by_rank.keys().next().copied();
+                description.kv_tokens = readings.kv_tokens;
+            }
+            Engine::Openai => {}
+        }
+        Ok((description, route))
+    }
+
+    async fn first_open(&self, routes: &[&'static str]) -> Result<Option<&'static str>> {
         for route in routes {
             if self.get(route).await?.is_some() {
-                return Ok((description, route));
+                return Ok(Some(route));
             }
         }
-        Ok((description, "/v1/models"))
+        Ok(None)
     }
 
     async fn describe_sglang(&self, description: &mut Description) -> Result<()> {
@@ -91,7 +98,10 @@ impl Probe {
         description.dp_size = Some(ranks.try_into().context("it reports an absurd number of ranks")?);
         description.bootstrap_port =
             info["disaggregation_bootstrap_port"].as_u64().and_then(|port| port.try_into().ok());
-        description.kv_tokens = info["max_total_num_tokens"].as_u64();
+        description.kv_tokens = match info["max_total_num_tokens"].as_u64() {
+            None => self.readings(Engine::Sglang).await.unwrap_or_default().kv_tokens,
+            stated => stated,
+        };
         Ok(())
     }
 
@@ -124,13 +134,9 @@ impl Probe {
 
     /// `None` if the worker has no such route, or none that is open to us.
     pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        let mut head = self.endpoint.head("GET", path);
-        if let Some(key) = &self.key {
-            head.extend_from_slice(format!("authorization: Bearer {key}\r\n").as_bytes());
-        }
-        head.extend_from_slice(b"\r\n");
+        let request = get_request(&self.endpoint, path, self.key.as_deref());
         let exchange = async {
-            let mut reply = self.endpoint.send(&self.dialer, &[&head]).await?;
+            let mut reply = self.endpoint.send(&self.dialer, &[&request]).await?;
             anyhow::Ok((reply.status, reply.collect(MAX_ANSWER).await?))
         };
         let (status, body) = tokio::time::timeout(self.timeout, exchange).await.ok().context("no answer in time")??;
@@ -141,4 +147,9 @@ impl Probe {
             _ => Ok(status.is_success().then_some(body)),
         }
     }
+}
+
+pub fn get_request(endpoint: &Endpoint, path: &str, key: Option<&str>) -> Vec<u8> {
+    let authorization = key.map(|key| format!("authorization: Bearer {key}\r\n")).unwrap_or_default();
+    [&endpoint.head("GET", path), authorization.as_bytes(), b"\r\n"].concat()
 }

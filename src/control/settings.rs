@@ -2,15 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use crate::config::{Config, Files, Mistake, Secret, Source, Tls};
+use super::tls;
+use crate::config::{Config, Files, Kubernetes, Mistake, Secret, Source};
 use crate::error::Diagnostic;
 use crate::events::Tokenizer;
 use crate::policy::Policy;
@@ -44,6 +43,8 @@ pub struct Settings {
     pub worker_ca: Option<PathBuf>,
     pub destinations: Option<Arc<Destinations>>,
     pub store: Option<Store>,
+    /// The file's `[kubernetes]`, with its paths resolved.
+    pub cluster: Kubernetes,
     /// The file's `[server]` differs from the one in force.
     pub needs_restart: bool,
 }
@@ -125,15 +126,16 @@ impl Settings {
             return Err(Mistake::new(&["server", "admin"], message));
         }
 
-        let certificate = config.server.tls.as_ref().map(|tls| certificate(tls, files));
+        let certificate = config.server.tls.as_ref().map(|stated| tls::certificate(stated, files));
         let certificate = certificate.transpose().map_err(|error| Mistake::new(&["server", "tls"], error))?;
-        let worker_ca = config.server.worker_ca.as_ref().map(|path| authorities(path, files));
+        let worker_ca = config.server.worker_ca.as_ref().map(|path| tls::authorities(path, files));
         let worker_ca = worker_ca.transpose().map_err(|error| Mistake::new(&["server", "worker_ca"], error))?;
         let store = config.replicas.as_ref().map(|replicas| Store::read(replicas, files));
         let store = store.transpose().map_err(|error| Mistake::new(&["replicas", "store"], error))?;
         let tokenizers = tokenizers(&config, files, running)?;
         let tenants = tenants(&config, files, running)?;
         let destinations = Destinations::new(&config.telemetry, files)?;
+        let cluster = cluster(&config.kubernetes, files)?;
         Ok(Self {
             config,
             policies,
@@ -145,6 +147,7 @@ impl Settings {
             worker_ca,
             destinations,
             store,
+            cluster,
             needs_restart: false,
         })
     }
@@ -195,23 +198,16 @@ fn tenants(
     Ok(by_key)
 }
 
-fn certificate(tls: &Tls, files: &mut Files) -> anyhow::Result<Arc<CertifiedKey>> {
-    let (chain, key) = (certificates(&tls.cert, files), files.read(&tls.key)?);
-    let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
-    let key = key.map_err(|_| anyhow::anyhow!("{} holds no PEM private key", tls.key.display()))?;
-    let certified = CertifiedKey::new(chain?, rustls::crypto::ring::sign::any_supported_type(&key)?);
-    certified.keys_match().map_err(|_| anyhow::anyhow!("the certificate is not for this key"))?;
-    Ok(certified.into())
-}
-
-/// Checked here because Pingora panics on a bad file.
-fn authorities(path: &Path, files: &mut Files) -> anyhow::Result<PathBuf> {
-    let mut roots = rustls::RootCertStore::empty();
-    certificates(path, files)?.into_iter().try_for_each(|certificate| roots.add(certificate))?;
-    Ok(files.locate(path))
-}
-
-fn certificates(path: &Path, files: &mut Files) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let chain: Option<Vec<_>> = CertificateDer::pem_slice_iter(files.read(path)?.as_bytes()).map(Result::ok).collect();
-    chain.filter(|chain| !chain.is_empty()).ok_or_else(|| anyhow::anyhow!("{} is not PEM certificates", path.display()))
+/// Checks the files now, so that `check` finds a mistake, but keeps only their paths, so that they can rotate.
+fn cluster(stated: &Kubernetes, files: &mut Files) -> Result<Kubernetes, Mistake> {
+    let ca = stated.ca.as_ref().map(|path| tls::authorities(path, files));
+    let ca = ca.transpose().map_err(|error| Mistake::new(&["kubernetes", "ca"], error))?;
+    let mut token = stated.token.clone();
+    if let Some(token) = &mut token {
+        token.read_one(files).map_err(|error| Mistake::new(&["kubernetes", "token"], error))?;
+        if let Secret::File { file } = token {
+            *file = files.locate(&file);
+        }
+    }
+    Ok(Kubernetes { ca, token, ..stated.clone() })
 }

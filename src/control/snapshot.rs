@@ -28,6 +28,16 @@ pub struct ServedPool {
     pub dialer: Dialer,
     pub metrics: Arc<PoolMetrics>,
     pub retries: Arc<RetryBudget>,
+    /// What is wrong with its DNS names and pods.
+    pub discovery_errors: Vec<String>,
+    pub(super) is_discovering: bool,
+}
+
+impl ServedPool {
+    /// Whether a source of workers, or a worker, is still being asked for the first time.
+    pub fn is_starting(&self) -> bool {
+        self.is_discovering || self.pool.is_probing()
+    }
 }
 
 /// Lets a burst of retries through, as when a worker dies, but not a storm.

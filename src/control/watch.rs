@@ -1,83 +1,82 @@
 //! Notices that the config's files have changed, however they were saved, and loads them once they are still.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::sync::mpsc::UnboundedSender;
 
-use super::{Gateway, Origin, Settings};
+use super::{Origin, Settings};
 use crate::config::Files;
+use crate::error::Diagnostic;
 
 /// Long enough for an editor or a copy to finish writing.
 const SETTLE: Duration = Duration::from_millis(100);
 /// For file systems that send no events, such as NFS.
 const POLL: Duration = Duration::from_secs(2);
 
-/// Starts a thread that passes each good version to `apply`. A message to the result makes it look at once.
+pub type Loaded = Result<Arc<Settings>, Diagnostic>;
+
+/// Starts a thread that sends each new version, good or bad. A message to the result makes it look at once.
 pub fn spawn(
-    gateway: Arc<Gateway>,
     origin: Origin,
-    files: Files,
-    apply: impl Fn(Arc<Settings>) + Send + 'static,
+    mut files: Files,
+    mut running: Arc<Settings>,
+    versions: UnboundedSender<Loaded>,
 ) -> std::io::Result<SyncSender<()>> {
     let (nudge, nudges) = mpsc::sync_channel(1);
-    let on_event = nudge.clone();
-    let config = notify::Config::default().with_event_kinds(EventKindMask::CORE);
-    let watcher = RecommendedWatcher::new(move |_| _ = on_event.try_send(()), config);
-    let watcher = watcher.inspect_err(|error| log::warn!("cannot watch files, so they are polled: {error}")).ok();
-    let mut watch = Watch { watcher, nudges, files };
-    watch.follow();
+    let watcher = |kinds| {
+        let (nudge, config) = (nudge.clone(), notify::Config::default().with_event_kinds(kinds));
+        let watcher = RecommendedWatcher::new(move |_| _ = nudge.try_send(()), config);
+        watcher.inspect_err(|error| log::warn!("cannot watch files, so they are polled: {error}")).ok()
+    };
+    let names = watcher(EventKindMask::CREATE | EventKindMask::REMOVE | EventKindMask::MODIFY_NAME);
+    let contents = watcher(EventKindMask::MODIFY_DATA | EventKindMask::MODIFY_META);
+    let mut watch = Watch { names, contents, nudges };
     std::thread::Builder::new().name("reload".into()).spawn(move || {
         loop {
-            watch.wait_for_change();
-            let (files, loaded) = origin.load(Some(&gateway.snapshot.load_full().settings));
-            watch.files = files;
-            watch.follow();
-            match loaded {
-                Ok(settings) => apply(settings.into()),
-                Err(error) => gateway.reloads.lock().failed(error),
-            }
+            watch.wait_for_change(&files);
+            let (read, loaded) = origin.load(Some(&running));
+            files = read;
+            _ = versions.send(loaded.map(Arc::new).inspect(|settings| running = settings.clone()));
         }
     })?;
     Ok(nudge)
 }
 
+/// Folders are watched for their names alone, so that a log that grows beside the config wakes nobody.
 struct Watch {
-    watcher: Option<RecommendedWatcher>,
+    names: Option<RecommendedWatcher>,
+    contents: Option<RecommendedWatcher>,
     nudges: Receiver<()>,
-    /// As last loaded, well or not.
-    files: Files,
 }
 
 impl Watch {
     /// Events only say when to look. What counts is content, so a touch is no reload and no way of saving is missed.
-    fn wait_for_change(&mut self) {
-        let mut last = self.files.reread();
+    fn wait_for_change(&mut self, loaded: &Files) {
         loop {
-            if last == self.files {
-                self.follow();
-                _ = self.nudges.recv_timeout(POLL);
-            }
-            let before = self.files.reread();
+            self.follow(loaded);
+            let seen = loaded.reread();
             std::thread::sleep(SETTLE);
-            last = self.files.reread();
-            if last == before && last != self.files {
+            if seen == *loaded {
+                _ = self.nudges.recv_timeout(POLL);
+            } else if seen == loaded.reread() {
                 return;
             }
         }
     }
 
-    /// Watches folders, since saving often replaces a file, and follows symlinks to where they lead now.
-    fn follow(&mut self) {
-        let named = self.files.paths().filter_map(|path| std::path::absolute(path).ok());
-        let real = self.files.paths().filter_map(|path| path.canonicalize().ok());
-        let folders: BTreeSet<PathBuf> = named.chain(real).filter_map(|path| Some(path.parent()?.into())).collect();
-        if let Some(watcher) = &mut self.watcher {
-            // A folder that is missing is left to the polling.
-            folders.iter().for_each(|folder| _ = watcher.watch(folder, RecursiveMode::NonRecursive));
+    /// Saving often replaces a file or repoints a symlink, so this is done before each look.
+    fn follow(&mut self, files: &Files) {
+        let (Some(names), Some(contents)) = (&mut self.names, &mut self.contents) else { return };
+        // What is missing is left to the polling.
+        for path in files.paths() {
+            _ = contents.watch(path, RecursiveMode::NonRecursive);
+            let places = [std::path::absolute(path), path.canonicalize()];
+            for folder in places.iter().flatten().filter_map(|place| place.parent()) {
+                _ = names.watch(folder, RecursiveMode::NonRecursive);
+            }
         }
     }
 }

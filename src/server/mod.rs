@@ -148,7 +148,7 @@ async fn replaced(listeners: Listeners, mut signal: Signal) -> u32 {
 /// Waits until every worker has been found up or down.
 async fn probed(gateway: &Gateway) {
     let all_known = async {
-        while gateway.snapshot.load().pools.iter().any(|served| served.pool.is_probing()) {
+        while gateway.snapshot.load().pools.iter().any(|served| served.is_starting()) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };

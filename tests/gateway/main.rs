@@ -6,6 +6,7 @@ mod access;
 #[cfg(feature = "kv-events")]
 mod cache_events;
 mod chaos;
+mod discovery;
 mod explain;
 mod failure;
 mod lifecycle;
@@ -16,8 +17,10 @@ mod packaging;
 mod page;
 mod pieces;
 mod policies;
+mod probing;
 mod protocols;
 mod ranks;
+mod registration;
 mod reload;
 mod replicas;
 mod requests;

@@ -55,6 +55,7 @@ pub struct Spec {
     pub(super) models: Vec<String>,
     pub(super) key: Option<String>,
     pub(super) ip: IpAddr,
+    pub(super) port: u16,
     pub(super) prefix: &'static str,
     limit: usize,
 }
@@ -94,6 +95,10 @@ impl Spec {
         Self { ip: ip.into(), ..self }
     }
 
+    pub fn port(self, port: u16) -> Self {
+        Self { port, ..self }
+    }
+
     /// Serves only under this path.
     pub fn under(self, prefix: &'static str) -> Self {
         Self { prefix, ..self }
@@ -115,7 +120,7 @@ impl Spec {
     }
 
     pub async fn start(self) -> Engine {
-        let ports = [(); 2].map(|()| bind((self.ip, 0).into()));
+        let ports = [self.port, 0].map(|port| bind((self.ip, port).into()));
         let [address, bootstrap] = ports.each_ref().map(|socket| socket.local_addr().unwrap());
         let (url, state) = (format!("http://{address}{}", self.prefix), Mutex::default());
         let shared = Arc::new(Shared { spec: self, url: url.clone(), bootstrap, state });
@@ -178,6 +183,7 @@ impl Engine {
             models: vec![MODEL.into()],
             key: None,
             ip: Ipv4Addr::LOCALHOST.into(),
+            port: 0,
             prefix: "",
             limit: usize::MAX,
         }

@@ -27,6 +27,7 @@ pub fn pool_of(name: &str, policy: &str, workers: &[String]) -> String {
 pub struct Folder {
     root: TempDir,
     env: Vec<(String, String)>,
+    wrapper: Vec<String>,
 }
 
 /// A command that has ended.
@@ -39,7 +40,7 @@ pub struct Run {
 
 impl Folder {
     pub fn new() -> Self {
-        Self { root: TempDir::new().unwrap(), env: Vec::new() }
+        Self { root: TempDir::new().unwrap(), env: Vec::new(), wrapper: Vec::new() }
     }
 
     pub fn file(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
@@ -50,6 +51,11 @@ impl Folder {
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
         self
+    }
+
+    /// Runs the binary through a command that ends by executing its arguments.
+    pub fn through(self, wrapper: &[&str]) -> Self {
+        Self { wrapper: wrapper.iter().map(ToString::to_string).collect(), ..self }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -65,8 +71,9 @@ impl Folder {
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shunter"));
-        command.args(args).current_dir(&self.root).envs(self.env.clone()).stdin(Stdio::null());
+        let mut words = self.wrapper.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_shunter")]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args(args).current_dir(&self.root).envs(self.env.clone()).stdin(Stdio::null());
         command
     }
 

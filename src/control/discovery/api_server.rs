@@ -1,0 +1,76 @@
+//! Asks a Kubernetes API server about one selection of pods.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+use crate::config::{Files, Kubernetes, Pods, Secret};
+use crate::control::probe::get_request;
+use crate::control::tls;
+use crate::error::excerpt;
+use crate::upstream::{Dialer, Endpoint, Reply};
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+pub struct ApiServer {
+    endpoint: Arc<Endpoint>,
+    dialer: Dialer,
+    token: Option<Secret>,
+    /// The path and the start of the query.
+    selection: String,
+}
+
+impl ApiServer {
+    pub fn new(cluster: &Kubernetes, pods: &Pods) -> Result<Self> {
+        let (account, mut files) = (Path::new(SERVICE_ACCOUNT), Files::default());
+        let Kubernetes { url, mut ca, mut token, timeout } = cluster.clone();
+        let url = match url {
+            Some(url) => url,
+            // The service account's token is for this server only.
+            None => {
+                let variable = |name| std::env::var(name).context("this is not a pod; set `kubernetes.url`");
+                let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+                let host = if host.contains(':') { format!("[{host}]") } else { host };
+                ca.get_or_insert(account.join("ca.crt"));
+                token.get_or_insert(Secret::File { file: account.join("token") });
+                format!("https://{host}:{port}").parse().map_err(anyhow::Error::msg)?
+            }
+        };
+        let ca = ca.map(|path| tls::authorities(&path, &mut files)).transpose()?;
+        let namespace = pods.namespace.clone().or_else(|| files.read(account.join("namespace")).ok());
+        let namespace = escape(namespace.as_deref().map_or("default", str::trim));
+        Ok(Self {
+            endpoint: Endpoint::new(url),
+            dialer: Dialer { transport: tls::connector(ca.as_deref()), timeout: timeout.0 },
+            token,
+            selection: format!("/api/v1/namespaces/{namespace}/pods?labelSelector={}", escape(&pods.selector)),
+        })
+    }
+
+    /// Fails unless the answer is a success.
+    pub async fn get(&self, query: &[(&str, &str)]) -> Result<Reply> {
+        let query: String = query.iter().map(|(name, value)| format!("&{name}={}", escape(value))).collect();
+        // Read each time, since tokens rotate.
+        let token = self.token.as_ref().map(|token| token.read_one(&mut Files::default()));
+        let token = token.transpose().map_err(anyhow::Error::msg)?;
+        let request = get_request(&self.endpoint, &format!("{}{query}", self.selection), token.as_deref());
+        let mut reply = self.endpoint.send(&self.dialer, &[&request]).await.context(self.endpoint.url.to_string())?;
+        if !reply.status.is_success() {
+            let status = serde_json::from_slice(&reply.collect(1 << 20).await?).unwrap_or_default();
+            bail!(refusal(reply.status.as_u16().into(), &status));
+        }
+        Ok(reply)
+    }
+}
+
+/// From a `Status` object.
+pub fn refusal(code: u64, status: &Value) -> anyhow::Error {
+    anyhow!("the API server answered {code}: {:?}", excerpt(status["message"].as_str().unwrap_or_default()))
+}
+
+fn escape(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}

@@ -1,0 +1,139 @@
+//! Lists pods, then watches them. After any failure it lists them again, so nothing is ever missed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::api_server::{ApiServer, refusal};
+use super::{Findings, pod};
+use crate::config::{Kubernetes, Pods, WorkerConfig};
+
+/// Few enough that parsing a page holds up no stream.
+const PAGE: &str = "100";
+const MAX_ANSWER: usize = 64 << 20;
+const MIN_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_secs(8);
+const SILENT: &str = "the API server is silent";
+/// The server no longer has the changes since our version.
+const GONE: u64 = 410;
+
+pub(super) async fn follow(pods: Pods, cluster: Kubernetes, findings: Arc<Findings>) {
+    let mut watch = Watch { pods, cluster, findings, known: BTreeMap::new(), version: String::new(), pause: MIN_PAUSE };
+    loop {
+        if let Err(error) = watch.run().await {
+            watch.findings.set_problem(Some(format!("{error:#}")));
+        }
+        // Jitter keeps replicas from returning to a restarted server together.
+        sleep(watch.pause.mul_f64(0.5 + fastrand::f64())).await;
+        watch.pause = MAX_PAUSE.min(watch.pause * 2);
+    }
+}
+
+struct Watch {
+    pods: Pods,
+    cluster: Kubernetes,
+    findings: Arc<Findings>,
+    /// By name: each pod's worker, or what is wrong with the pod.
+    known: BTreeMap<String, Result<WorkerConfig, String>>,
+    /// The `resourceVersion` that `known` reflects.
+    version: String,
+    /// Before the next list.
+    pause: Duration,
+}
+
+impl Watch {
+    /// Ends well when its version has expired, which is routine.
+    async fn run(&mut self) -> Result<()> {
+        let server = ApiServer::new(&self.cluster, &self.pods)?;
+        self.list(&server).await?;
+        // A quiet cluster and a dead connection look alike, so the server is told to end each watch in good time.
+        let seconds = (self.cluster.timeout.0.as_secs() / 2).max(1);
+        loop {
+            let watch = timeout(Duration::from_secs(2 * seconds), self.watch(&server, seconds));
+            if !watch.await.ok().context(SILENT)?? {
+                return Ok(());
+            }
+            self.pause = MIN_PAUSE;
+            // A server that ends each watch at once must not make this spin.
+            sleep(MIN_PAUSE / 5).await;
+        }
+    }
+
+    async fn list(&mut self, server: &ApiServer) -> Result<()> {
+        self.known.clear();
+        let mut next = String::new();
+        loop {
+            let page = async {
+                let body = server.get(&[("limit", PAGE), ("continue", &next)]).await?.collect(MAX_ANSWER).await?;
+                anyhow::Ok(serde_json::from_slice::<Value>(&body).unwrap_or_default())
+            };
+            let page = timeout(self.cluster.timeout.0, page).await.ok().context(SILENT)??;
+            ensure!(page["kind"] == "PodList", "the answer is not a list of pods");
+            page["items"].as_array().into_iter().flatten().for_each(|pod| self.update(pod));
+            next = text(&page["metadata"]["continue"]);
+            if next.is_empty() {
+                self.version = text(&page["metadata"]["resourceVersion"]);
+                self.publish_workers();
+                return Ok(());
+            }
+        }
+    }
+
+    /// Says whether another watch can take up where this one ended.
+    async fn watch(&mut self, server: &ApiServer, seconds: u64) -> Result<bool> {
+        let query = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", &self.version),
+            ("timeoutSeconds", &seconds.to_string()),
+        ];
+        let (mut reply, mut unread) = (server.get(&query).await?, Vec::new());
+        loop {
+            self.findings.set_problem(self.known.values().find_map(|pod| pod.as_ref().err().cloned()));
+            let piece = reply.next().await.context("the watch broke")?;
+            if piece.is_empty() {
+                return Ok(true);
+            }
+            unread.extend_from_slice(&piece);
+            ensure!(unread.len() <= MAX_ANSWER, "an event of over {MAX_ANSWER} bytes");
+            let Some(last) = memchr::memrchr(b'\n', &piece) else { continue };
+            let lines = unread.drain(..unread.len() - piece.len() + last + 1);
+            for event in serde_json::Deserializer::from_slice(lines.as_slice()).into_iter::<Value>() {
+                let event = event.context("a malformed event")?;
+                let object = &event["object"];
+                match (event["type"].as_str(), object["code"].as_u64().unwrap_or_default()) {
+                    (Some("ADDED" | "MODIFIED"), _) => self.update(object),
+                    (Some("DELETED"), _) => _ = self.known.remove(&text(&object["metadata"]["name"])),
+                    (Some("BOOKMARK"), _) => {}
+                    (_, GONE) => return Ok(false),
+                    (_, code) => bail!(refusal(code, object)),
+                }
+                self.version = text(&object["metadata"]["resourceVersion"]);
+            }
+            self.publish_workers();
+        }
+    }
+
+    fn update(&mut self, pod: &Value) {
+        let name = text(&pod["metadata"]["name"]);
+        match pod::worker(pod, &self.pods).map_err(|error| format!("{name} is left out: {error:#}")).transpose() {
+            Some(worker) => self.known.insert(name, worker),
+            None => self.known.remove(&name),
+        };
+    }
+
+    fn publish_workers(&self) {
+        let mut workers: Vec<_> = self.known.values().flatten().cloned().collect();
+        // A pod's successor may already have its address, and the first entry for an address wins.
+        workers.sort_by_key(|worker| worker.drain);
+        self.findings.set_workers(workers);
+    }
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}

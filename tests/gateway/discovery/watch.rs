@@ -1,0 +1,101 @@
+//! Before an API server that is stepped by hand, for what a real one cannot be made to do on cue.
+
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::*;
+
+struct Server(TcpListener);
+
+impl Server {
+    async fn with_gateway(timeout: &str) -> (Self, Gateway) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let pods = "{ selector = 'app in (a, b)', namespace = 'llm', port = 'http' }";
+        let cluster = format!("url = 'http://{}'\ntimeout = '{timeout}'", listener.local_addr().unwrap());
+        (Self(listener), Gateway::start(&format!("[pools.main]\nkubernetes = [{pods}]\n[kubernetes]\n{cluster}")).await)
+    }
+
+    /// Takes the next request, which must have `query`, and begins an answer that ends when the socket is dropped.
+    async fn expect(&self, query: &str) -> TcpStream {
+        let mut socket = BufReader::new(within("a request", self.0.accept()).await.unwrap().0);
+        let mut head = String::new();
+        while socket.read_line(&mut head).await.unwrap() > 2 {}
+        let selection = "GET /api/v1/namespaces/llm/pods?labelSelector=app%20in%20%28a%2C%20b%29&";
+        assert!(head.starts_with(selection) && head.contains(query), "no `{query}` in {head}");
+        socket.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+        socket.into_inner()
+    }
+
+    async fn list(&self, version: &str, pods: &[Value]) {
+        let list = json!({"kind": "PodList", "metadata": {"resourceVersion": version}, "items": pods});
+        self.expect("&continue= ").await.write_all(list.to_string().as_bytes()).await.unwrap();
+    }
+}
+
+fn event(kind: &str, object: Value) -> Vec<u8> {
+    format!("{}\n", json!({"type": kind, "object": object})).into()
+}
+
+#[tokio::test]
+async fn a_watch_resumes_from_a_bookmark_and_lists_again_when_that_is_gone() {
+    let (a, b) = (Engine::sglang().start().await, Engine::sglang().start().await);
+    let (server, gateway) = Server::with_gateway("1h").await;
+    server.list("10", &[]).await;
+
+    let mut watch = server.expect("resourceVersion=10&").await;
+    let events = [event("ADDED", pod("a", &a)), event("ADDED", pod("b", &b))].concat();
+    let (most, rest) = events.split_at(events.len() - 40);
+    watch.write_all(most).await.unwrap();
+    finds(&gateway, &[&a]).await;
+    watch.write_all(rest).await.unwrap();
+    finds(&gateway, &[&a, &b]).await;
+    watch.write_all(&event("BOOKMARK", json!({"metadata": {"resourceVersion": "77"}}))).await.unwrap();
+    drop(watch);
+
+    let mut watch = server.expect("resourceVersion=77&").await;
+    watch.write_all(&event("ERROR", json!({"kind": "Status", "code": 410}))).await.unwrap();
+    server.list("90", &[pod("b", &b)]).await;
+    finds(&gateway, &[&b]).await;
+    assert!(!gateway.log().contains("410:"), "an expired version is no fault");
+}
+
+#[tokio::test]
+async fn workers_stay_while_the_server_is_silent_or_talks_nonsense() {
+    let (a, b) = (Engine::sglang().start().await, Engine::sglang().start().await);
+    let (server, gateway) = Server::with_gateway("4s").await;
+    server.list("10", &[pod("a", &a)]).await;
+    let _silent = server.expect("timeoutSeconds=2 ").await;
+    server.expect("&continue= ").await.write_all(b"{}").await.unwrap();
+    gateway.logs("is silent").await;
+    gateway.logs("not a list of pods").await;
+    assert_eq!(gateway.post(CHAT, chat("hi")).send().await.ok().engine(), a.url);
+
+    server.list("20", &[pod("b", &b)]).await;
+    let _watch = server.expect("resourceVersion=20&").await;
+    gateway.logs("all is well again").await;
+    finds(&gateway, &[&b]).await;
+}
+
+#[tokio::test]
+async fn only_sound_and_ready_pods_get_work() {
+    let (a, b, c) = (Engine::sglang().start().await, Engine::sglang().start().await, Engine::sglang().start().await);
+    let changed = |name, engine, part: &str, fields| {
+        let mut pod = pod(name, engine);
+        pod[part] = with(pod[part].take(), fields);
+        pod
+    };
+    let (server, gateway) = Server::with_gateway("1h").await;
+    let pods = [
+        changed("a-replaced", &a, "metadata", json!({"deletionTimestamp": "2026-01-01T00:00:00Z"})),
+        pod("a-successor", &a),
+        changed("b-unready", &b, "status", json!({"conditions": [{"type": "Ready", "status": "False"}]})),
+        changed("c-evicted", &c, "status", json!({"phase": "Failed"})),
+        changed("c-pending", &c, "status", json!({"podIP": null})),
+        changed("c-mistyped", &c, "metadata", json!({"annotations": {"shunter/role": "prefil"}})),
+    ];
+    server.list("1", &pods).await;
+    let _watch = server.expect("watch=true").await;
+    gateway.reaches(&["up", "drained"]).await;
+    assert_eq!(gateway.column("labels").await[0], json!({"pod": "a-successor", "shunter-pool": "main"}));
+    reports(&gateway, "c-mistyped is left out").await;
+}
