@@ -33,7 +33,11 @@ impl Source {
         // Only the message is used: the error's own rendering quotes the line, which may hold a key.
         toml::from_str(&self.text).map_err(|error| {
             let message = with_nearest_name(error.message()).unwrap_or_else(|| error.message().to_owned());
-            Diagnostic::new(&self.name, message).at_byte(&self.text, error.span().map_or(0, |span| span.start))
+            let at = error.span().map_or(0, |span| span.start);
+            // Text pasted from a page may have a no-break space or a curly quote, which look right.
+            let stray = self.text.get(at..).and_then(|rest| rest.chars().next()).filter(|first| !first.is_ascii());
+            let hint = stray.map(|stray| format!(" (found U+{:04X}, which is not ASCII)", u32::from(stray)));
+            Diagnostic::new(&self.name, format!("{message}{}", hint.unwrap_or_default())).at_byte(&self.text, at)
         })
     }
 

@@ -186,7 +186,7 @@ impl Secret {
             Self::Env { env } => (format!("${env}"), std::env::var(env).map_err(|error| format!("${env}: {error}"))?),
         };
         let mut keys = Vec::new();
-        for (number, line) in (1..).zip(text.lines()) {
+        for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
             let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
             match (words.next(), words.next()) {
                 (None, _) => {}

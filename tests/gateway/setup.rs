@@ -88,3 +88,11 @@ async fn serve_exits_with_the_cause_when_it_cannot_start() {
         assert!(run.code == Some(1) && run.stderr.contains(words), "{run:?}");
     }
 }
+
+#[tokio::test]
+async fn what_an_editor_hides_is_named_or_understood() {
+    is_refused_at("c.toml", "[pools.main]\npolicy =\u{a0}'round_robin'", "2:9", "U+00A0").await;
+    let config = "[pools.main]\nregistration = true\n[tenants.a]\nkeys = { file = 'keys' }";
+    let gateway = Folder::new().file("keys", "one # first\rtwo\r").start(config).await;
+    gateway.get("/v1/models").key("two").send().await.ok();
+}
