@@ -12,6 +12,8 @@ use super::{Secret, WorkerUrl};
 pub struct TelemetryConfig {
     /// A file that gets a line of JSON for each request, or "-" for standard output.
     pub access_log: Option<PathBuf>,
+    /// A file that gets a trace for `shunter replay`: lengths and hashes, and no text.
+    pub record: Option<PathBuf>,
     pub otlp: Option<OtlpConfig>,
 }
 

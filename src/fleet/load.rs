@@ -46,7 +46,7 @@ pub struct Load {
     pub reading: Reading,
     pub outside: Outside,
     pub totals: Totals,
-    pub(super) backlog: Backlog,
+    pub backlog: Backlog,
     pub(super) speed: Speed,
     pub(super) health: Health,
 }

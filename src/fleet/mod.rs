@@ -18,6 +18,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub use backlog::Job;
 pub use deed::{Deed, Observer};
 pub use health::Standing;
 pub use lease::{Claim, Lease};

@@ -41,6 +41,8 @@ pub struct Record {
     pub queued: Seconds,
     /// When a stream's first token came.
     pub first_token: Option<Seconds>,
+    /// The pieces in which its tokens came.
+    pub pieces: u32,
     /// 499 if the client left; 502 or 504 if an answer was cut, whatever its head said.
     pub status: StatusCode,
     /// Why the gateway refused or cut it.
@@ -74,6 +76,7 @@ impl Record {
             started: clock::now(),
             queued: 0.0,
             first_token: None,
+            pieces: 0,
             status: StatusCode::OK,
             cause: None,
             arrival: None,
@@ -100,9 +103,9 @@ impl Record {
         self.predicted = (claim.tokens, claim.cached);
     }
 
-    pub(super) fn account(&self, gateway: &Gateway) {
+    pub(super) fn account(&mut self, gateway: &Gateway) {
         let Some(route) = self.route else { return };
-        self.arrival.iter().for_each(|arrival| arrival.report(self, route, &gateway.telemetry));
+        self.arrival.take().into_iter().for_each(|arrival| arrival.report(self, route, &gateway.telemetry));
         let metrics = self.pool.as_ref().map_or(&gateway.unrouted, |pool| &pool.metrics);
         metrics.requests.with_label_values(&[route, self.status.as_str()]).inc();
         self.cause.inspect(|cause| metrics.errors.with_label_values(&[cause]).inc());

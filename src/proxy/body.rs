@@ -9,7 +9,7 @@ use http::{HeaderMap, StatusCode};
 use pingora::ErrorType;
 use pingora_proxy::Session;
 
-use super::{Context, Stop};
+use super::{Context, Stop, Tap};
 use crate::clock;
 use crate::config::Limits;
 use crate::error::Refusal;
@@ -30,6 +30,17 @@ pub fn buffered_bytes() -> usize {
 struct Counted {
     bytes: Bytes,
     count: usize,
+}
+
+impl Counted {
+    /// Bytes count as they come, so that a client cannot take up room by only announcing a body.
+    fn add(&mut self, count: usize, limits: &Limits) -> Result<(), Refusal> {
+        self.count += count;
+        if BUFFERED.fetch_add(count, Ordering::Relaxed) + count > limits.buffered.bytes() {
+            return Err(Refusal::unavailable("overloaded", "The gateway has no room for more request bodies."));
+        }
+        check_size(self.count, limits)
+    }
 }
 
 impl AsRef<[u8]> for Counted {
@@ -83,41 +94,50 @@ pub async fn read_request(
 }
 
 async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
-    let config = &context.settings.config;
+    let (config, size) = (&context.settings.config, declared_size(&session.req_header().headers));
+    let hidden = Tap::hide_unread(session, size);
     if awaits_continue(session) {
         session.write_continue_response().await.map_err(|_| Stop::ClientLeft)?;
     }
-    let too_slow = || Refusal::new(StatusCode::REQUEST_TIMEOUT, "slow_client", "The request body came too slowly.");
     let (mut body, mut joined) = (Counted::default(), Vec::new());
-    while !session.is_body_done() {
-        let piece = session.downstream_session.read_request_body().await;
-        // After an error, nobody can tell where the next request starts.
-        let piece = match piece.inspect_err(|_| session.set_keepalive(None)) {
-            Ok(piece) => piece.unwrap_or_default(),
-            Err(error) if *error.etype() == ErrorType::ReadTimedout => return Err(too_slow().into()),
-            Err(error) if error.etype().as_str() == "InvalidChunk" => {
-                return Err(Refusal::invalid("The request body's chunked encoding is malformed.").into());
+    while !session.is_body_done() || (hidden > 0 && joined.len() < size) {
+        let count = if session.is_body_done() {
+            joined.reserve_exact(size - joined.len());
+            let reading = tokio::time::timeout(config.timeouts.client.0, Tap::read_hidden(session, &mut joined));
+            Some(reading.await.map_err(|_| too_slow())?).filter(|count| *count > 0).ok_or(Stop::ClientLeft)?
+        } else {
+            let piece = next_piece(session).await?;
+            if hidden == 0 && joined.is_empty() && session.is_body_done() {
+                body.add(piece.len(), &config.limits)?;
+                body.bytes = piece;
+                return Ok(Bytes::from_owner(body));
             }
-            Err(_) => return Err(Stop::ClientLeft),
+            joined.reserve(size.saturating_sub(joined.len()));
+            joined.extend_from_slice(&piece);
+            piece.len()
         };
-        // Counted as it comes, so that a client cannot take up room by only announcing a body.
-        body.count += piece.len();
-        if BUFFERED.fetch_add(piece.len(), Ordering::Relaxed) + piece.len() > config.limits.buffered.bytes() {
-            return Err(Refusal::unavailable("overloaded", "The gateway has no room for more request bodies.").into());
-        }
-        check_size(body.count, &config.limits)?;
-        if joined.is_empty() && session.is_body_done() {
-            body.bytes = piece;
-            return Ok(Bytes::from_owner(body));
-        }
+        body.add(count, &config.limits)?;
         if clock::now() - context.record.started > 10.0 * config.timeouts.client.as_seconds() {
-            return Err(too_slow().into());
+            return Err(too_slow());
         }
-        if joined.is_empty() {
-            joined.reserve_exact(declared_size(&session.req_header().headers));
-        }
-        joined.extend_from_slice(&piece);
     }
     body.bytes = joined.into();
     Ok(Bytes::from_owner(body))
+}
+
+async fn next_piece(session: &mut Session) -> Result<Bytes, Stop> {
+    let piece = session.downstream_session.read_request_body().await;
+    // After an error, nobody can tell where the next request starts.
+    match piece.inspect_err(|_| session.set_keepalive(None)) {
+        Ok(piece) => Ok(piece.unwrap_or_default()),
+        Err(error) if *error.etype() == ErrorType::ReadTimedout => Err(too_slow()),
+        Err(error) if error.etype().as_str() == "InvalidChunk" => {
+            Err(Refusal::invalid("The request body's chunked encoding is malformed.").into())
+        }
+        Err(_) => Err(Stop::ClientLeft),
+    }
+}
+
+fn too_slow() -> Stop {
+    Refusal::new(StatusCode::REQUEST_TIMEOUT, "slow_client", "The request body came too slowly.").into()
 }

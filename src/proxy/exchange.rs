@@ -34,6 +34,7 @@ impl Proxy {
         route: &'static Route,
     ) -> Result<(), Stop> {
         let request = body::read_request(session, context, route).await?;
+        context.record.arrival.iter_mut().for_each(|arrival| arrival.note_prompt(&request));
         let head = session.req_header();
         let follows = request.string("previous_response_id").filter(|_| route.kind == Kind::Responses);
         let fetches = stored_response_id(&head.method, head.uri.path());

@@ -12,6 +12,7 @@ mod relay;
 mod report;
 mod respond;
 mod stored;
+mod tap;
 mod watcher;
 
 use std::sync::Arc;
@@ -30,6 +31,7 @@ pub use account::{Record, open_requests};
 pub use admit::bearer;
 pub use body::{buffered_bytes, check_size};
 pub use head::with_head_deadlines;
+pub use tap::Tap;
 pub use watcher::Usage;
 
 use self::admit::{Client, Purpose};

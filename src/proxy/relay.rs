@@ -120,6 +120,7 @@ fn time_token(context: &mut Context, previous: Option<Seconds>, now: Seconds) {
         None => pool.metrics.first_token.observe(now - record.started),
     }
     context.record.first_token.get_or_insert(now);
+    context.record.pieces += 1;
 }
 
 fn finish(context: &mut Context, answer: &mut Answer, watcher: &Watcher, now: Seconds) {

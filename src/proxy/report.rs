@@ -9,7 +9,8 @@ use pingora_proxy::Session;
 use super::Record;
 use crate::clock::{self, Seconds};
 use crate::fleet::Target;
-use crate::telemetry::{Destinations, Entry, Telemetry, Trace};
+use crate::request::{Kind, Request};
+use crate::telemetry::{Destinations, Entry, Recorded, Telemetry, Trace};
 
 /// What is noted of a request as it arrives, if it is to be reported.
 pub struct Arrival {
@@ -18,6 +19,7 @@ pub struct Arrival {
     trace: Option<Trace>,
     client: Option<IpAddr>,
     method: &'static str,
+    recorded: Option<Recorded>,
 }
 
 impl Arrival {
@@ -29,10 +31,16 @@ impl Arrival {
             trace: Trace::join(session.req_header_mut(), destinations),
             client: session.client_addr().and_then(|address| address.as_inet()).map(|address| address.ip()),
             method: known.into_iter().find(|name| session.req_header().method == *name).unwrap_or("_OTHER"),
+            recorded: None,
         })
     }
 
-    pub fn report(&self, record: &Record, route: &'static str, telemetry: &Telemetry) {
+    pub fn note_prompt(&mut self, request: &Request) {
+        let is_wanted = self.destinations.recording.is_some() && request.route.kind != Kind::Utility;
+        self.recorded = is_wanted.then(|| Recorded::of(request, self.time));
+    }
+
+    pub fn report(self, record: &Record, route: &'static str, telemetry: &Telemetry) {
         let ms = |seconds: Seconds| (seconds * 1e6).round() / 1e3;
         let place = |target: &Target| (target.worker.url().to_owned(), target.rank());
         let (worker, rank) = record.target.as_ref().map(place).unzip();
@@ -63,6 +71,9 @@ impl Arrival {
             predicted_cached_tokens: record.predicted.1,
             output_tokens: record.usage.output,
         };
-        telemetry.report(&self.destinations, entry);
+        // A stream that reports no usage has about a token in each piece.
+        let output_length = record.usage.output.map_or(record.pieces.max(1), |tokens| tokens as u32);
+        let recorded = self.recorded.filter(|_| record.status.is_success() || record.pieces > 0);
+        telemetry.report(&self.destinations, entry, recorded.map(|recorded| Recorded { output_length, ..recorded }));
     }
 }

@@ -53,6 +53,9 @@ pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> b
         return false;
     }
     let is_sending = !body::awaits_continue(session) && refusal.status != StatusCode::REQUEST_TIMEOUT;
+    if !is_sending {
+        session.set_keepalive(None);
+    }
     if json(session, context, refusal.status, refusal.to_json().into()).await.is_err() {
         return false;
     }

@@ -13,7 +13,7 @@ use pingora_proxy::{HttpProxy, http_proxy};
 use tokio_util::task::TaskTracker;
 
 use crate::control::Gateway;
-use crate::proxy::{Proxy, with_head_deadlines};
+use crate::proxy::{Proxy, Tap, with_head_deadlines};
 
 const IDLE: Duration = Duration::from_secs(75);
 /// One client connection may carry a whole batch job's streams.
@@ -59,6 +59,6 @@ impl ServerApp for Front {
             return self.http2.track_future(app.process_new(stream, shutdown)).await;
         }
         let patience = self.gateway.snapshot.load().settings.config.timeouts.client.as_seconds();
-        with_head_deadlines(patience, app.process_new(stream, shutdown)).await
+        with_head_deadlines(patience, app.process_new(Tap::wrap(stream), shutdown)).await
     }
 }

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::clock::Seconds;
 use crate::config::{Config, Engine, Files, PoolConfig, Role, WorkerConfig};
-use crate::fleet::{Outside, Status, Worker};
+use crate::fleet::{Job, Outside, Status, Worker};
 use crate::policy::{Demand, Policy};
 use crate::request::{Block, Prompt, Request, Route, route};
 use crate::scheduler::{Decision, Pool, PoolState};
@@ -187,9 +187,14 @@ impl RequestFacts {
         let fleet = &pool.state.fleet;
         for (slot, facts) in targets.iter().enumerate() {
             let load = &mut fleet.loads.lock().slots[slot];
-            let (requests, tokens) = (facts.inflight.unwrap_or(0.0), facts.queued_tokens.unwrap_or(0.0));
-            (load.outside, load.active_tokens) =
-                (Outside { requests, tokens, at: NOW }, facts.active_tokens.unwrap_or(0.0));
+            let (requests, tokens) = (facts.inflight.unwrap_or(0.0), facts.outside_tokens.unwrap_or(0.0));
+            load.outside = Outside { requests, tokens, at: NOW };
+            load.backlog.push(
+                Job { id: 0, tokens: facts.queued_tokens.unwrap_or(tokens) - tokens, visible: true },
+                NOW,
+                1.0,
+            );
+            load.active_tokens = facts.active_tokens.unwrap_or(0.0);
             (load.reading.waiting, load.reading.kv_usage) =
                 (facts.waiting.unwrap_or(0.0), facts.kv_usage.unwrap_or(0.0));
             load.held_tokens = facts.held_tokens.unwrap_or(0.0);

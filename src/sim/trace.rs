@@ -1,40 +1,12 @@
-//! Traces: a JSON line for each request, in Mooncake's format or in the one that the gateway records.
-
-use std::hash::{BuildHasher, RandomState};
-use std::sync::LazyLock;
-
-use serde::{Deserialize, Serialize};
+//! Reads a trace: a JSON line for each request, in Mooncake's format or in the one that the gateway records.
 
 use crate::clock::Seconds;
 use crate::error::Diagnostic;
-use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher, Request};
+use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher};
+use crate::telemetry::Recorded;
 
-const VERSION: u32 = 1;
 /// Beyond any model's context, and a bound on the work that one line can cause.
 const MAX_TOKENS: u32 = 20_000_000;
-
-#[derive(Serialize, Deserialize)]
-pub struct Line {
-    /// Absent in Mooncake's format.
-    #[serde(default)]
-    pub version: u32,
-    /// Milliseconds, from any start.
-    pub timestamp: f64,
-    pub input_length: u32,
-    pub output_length: u32,
-    /// Mooncake's: an id for each block of the prompt.
-    #[serde(default, skip_serializing)]
-    hash_ids: Vec<u64>,
-    /// Ours: a hash for each prefix, with its length in tokens.
-    #[serde(default)]
-    prefixes: Vec<(u64, u32)>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    stream: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    session: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    tenant: Option<String>,
-}
 
 pub struct Arrival {
     /// From the first.
@@ -46,33 +18,14 @@ pub struct Arrival {
     pub tenant: Option<String>,
 }
 
-impl Line {
-    /// A request with no text left. Its hashes are keyed by a secret of this process, so a guess cannot be checked.
-    pub fn of(request: &Request, timestamp: f64) -> Self {
-        static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        // Short enough to survive tools that read numbers as floats.
-        let disguise = |hash: u64| hash >> 11;
-        let prompt = request.prompt();
-        Self {
-            version: VERSION,
-            timestamp,
-            input_length: prompt.tokens,
-            output_length: 1,
-            hash_ids: Vec::new(),
-            prefixes: prompt.blocks.iter().map(|block| (disguise(SECRET.hash_one(block.hash)), block.end)).collect(),
-            stream: Some(request.stream),
-            session: request.session().map(|session| disguise(SECRET.hash_one(session))),
-            tenant: request.tenant.as_deref().map(Into::into),
-        }
-    }
-
+impl Recorded {
     fn into_arrival(self, block_tokens: u32) -> Result<Arrival, String> {
         if self.input_length.max(self.output_length) > MAX_TOKENS {
             return Err(format!("a length is over {MAX_TOKENS} tokens"));
         }
         let blocks = match self.version {
             0 => self.blocks_from_ids(block_tokens)?,
-            VERSION => self.prefixes.iter().map(|&(hash, end)| Block { hash, end }).collect(),
+            Self::VERSION => self.prefixes.iter().map(|&(hash, end)| Block { hash, end }).collect(),
             newer => return Err(format!("version {newer} of the format needs a newer shunter")),
         };
         if !blocks.iter().map(|block| block.end).chain([self.input_length]).is_sorted() {
@@ -105,7 +58,7 @@ pub fn parse(file: &str, text: &str, block_tokens: u32) -> Result<Vec<Arrival>, 
     for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
         let at =
             |column, message: &str| Diagnostic { position: Some((number, column)), ..Diagnostic::new(file, message) };
-        let line: Line = serde_json::from_str(line)
+        let line: Recorded = serde_json::from_str(line)
             .map_err(|error| at(error.column(), error.to_string().split(" at line ").next().unwrap_or_default()))?;
         arrivals.push(line.into_arrival(block_tokens).map_err(|message| at(1, &message))?);
     }

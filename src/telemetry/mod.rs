@@ -1,8 +1,9 @@
-//! Reports of single requests: the access log and OTLP spans. No request ever waits for either.
+//! Reports of single requests: the access log, OTLP spans and the recorded trace. No request ever waits for them.
 
-mod access_log;
+mod lines;
 mod otlp;
 mod outbox;
+mod recording;
 mod trace;
 
 use std::net::IpAddr;
@@ -14,6 +15,7 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use recording::Recorded;
 pub use trace::Trace;
 
 use self::otlp::Collector;
@@ -27,15 +29,19 @@ const FLUSH: Duration = Duration::from_secs(2);
 pub struct Destinations {
     access_log: Option<Arc<PathBuf>>,
     collector: Option<Arc<Collector>>,
+    pub recording: Option<Arc<PathBuf>>,
 }
 
 impl Destinations {
     /// `None` if there are none.
     pub fn new(config: &TelemetryConfig, files: &mut Files) -> Result<Option<Arc<Self>>, Mistake> {
-        let access_log = config.access_log.as_ref().map(|path| access_log::locate(path, files)).transpose()?;
-        let collector = config.otlp.as_ref().map(|otlp| Collector::new(otlp, files)).transpose()?;
-        let destinations = Self { access_log: access_log.map(Arc::new), collector: collector.map(Arc::new) };
-        Ok((config.access_log.is_some() || config.otlp.is_some()).then(|| destinations.into()))
+        let locate = |key, path: &Option<PathBuf>| {
+            path.as_ref().map(|path| lines::locate(key, path, files).map(Arc::new)).transpose()
+        };
+        let (access_log, recording) = (locate("access_log", &config.access_log)?, locate("record", &config.record)?);
+        let collector = config.otlp.as_ref().map(|otlp| Collector::new(otlp, files).map(Arc::new)).transpose()?;
+        let is_any = access_log.is_some() || collector.is_some() || recording.is_some();
+        Ok(is_any.then(|| Self { access_log, collector, recording }.into()))
     }
 }
 
@@ -43,7 +49,7 @@ impl Destinations {
 #[derive(Serialize)]
 pub struct Entry {
     /// When it arrived.
-    #[serde(serialize_with = "access_log::timestamp")]
+    #[serde(serialize_with = "lines::timestamp")]
     pub time: SystemTime,
     pub request_id: String,
     #[serde(rename = "trace_id")]
@@ -73,6 +79,7 @@ pub struct Entry {
 pub struct Telemetry {
     access_log: Outbox<PathBuf>,
     spans: Outbox<Collector>,
+    recording: Outbox<PathBuf, Recorded>,
     closing: CancellationToken,
     tasks: TaskTracker,
 }
@@ -80,13 +87,20 @@ pub struct Telemetry {
 impl Telemetry {
     pub fn start() -> Self {
         let (closing, tasks) = (CancellationToken::new(), TaskTracker::new());
-        let access_log = Outbox::start("the access log", &tasks, closing.clone(), access_log::append);
+        let access_log = Outbox::start("the access log", &tasks, closing.clone(), lines::append);
         let spans = Outbox::start("the OTLP export", &tasks, closing.clone(), Collector::export);
+        let recording = Outbox::start("the recorded trace", &tasks, closing.clone(), lines::append);
         tasks.close();
-        Self { access_log, spans, closing, tasks }
+        Self { access_log, spans, recording, closing, tasks }
     }
 
-    pub fn report(&self, Destinations { access_log, collector }: &Destinations, entry: Entry) {
+    pub fn report(
+        &self,
+        Destinations { access_log, collector, recording }: &Destinations,
+        entry: Entry,
+        recorded: Option<Recorded>,
+    ) {
+        recording.iter().zip(recorded).for_each(|(path, recorded)| self.recording.post(path, &recorded.into()));
         let (is_sampled, entry) = (entry.trace.is_some_and(|trace| trace.span.is_some()), Arc::new(entry));
         access_log.iter().for_each(|path| self.access_log.post(path, &entry));
         collector.iter().filter(|_| is_sampled).for_each(|collector| self.spans.post(collector, &entry));

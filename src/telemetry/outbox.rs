@@ -18,21 +18,21 @@ const BATCH: usize = 1024;
 /// Lets a batch gather, so that a request does not cost a write and a wake-up.
 const GATHER: Duration = Duration::from_millis(100);
 
-pub type Batch = Vec<Arc<Entry>>;
+pub type Batch<Item = Entry> = Vec<Arc<Item>>;
 
 /// `To` is the destination, which a reload can change.
-pub struct Outbox<To> {
+pub struct Outbox<To, Item = Entry> {
     name: &'static str,
-    queue: mpsc::Sender<(Arc<To>, Arc<Entry>)>,
+    queue: mpsc::Sender<(Arc<To>, Arc<Item>)>,
     dropped: AtomicU64,
 }
 
-impl<To: Send + Sync + 'static> Outbox<To> {
+impl<To: Send + Sync + 'static, Item: Send + Sync + 'static> Outbox<To, Item> {
     pub fn start<Delivery: Future<Output = Result<()>> + Send>(
         name: &'static str,
         tasks: &TaskTracker,
         closing: CancellationToken,
-        deliver: impl Fn(Arc<To>, Batch) -> Delivery + Send + 'static,
+        deliver: impl Fn(Arc<To>, Batch<Item>) -> Delivery + Send + 'static,
     ) -> Self {
         let (queue, mut waiting) = mpsc::channel(CAPACITY);
         tasks.spawn(async move {
@@ -61,7 +61,7 @@ impl<To: Send + Sync + 'static> Outbox<To> {
         Self { name, queue, dropped: AtomicU64::new(0) }
     }
 
-    pub fn post(&self, to: &Arc<To>, entry: &Arc<Entry>) {
+    pub fn post(&self, to: &Arc<To>, entry: &Arc<Item>) {
         if self.queue.try_send((to.clone(), entry.clone())).is_err() {
             let dropped = self.dropped.fetch_add(1, Ordering::Relaxed) + 1;
             if dropped.is_power_of_two() {

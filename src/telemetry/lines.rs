@@ -7,26 +7,26 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use serde::Serializer;
+use serde::{Serialize, Serializer};
 
 use super::outbox::Batch;
 use crate::config::{Files, Mistake};
 
 const STDOUT: &str = "-";
 
-pub fn locate(stated: &Path, files: &Files) -> Result<PathBuf, Mistake> {
+pub fn locate(key: &str, stated: &Path, files: &Files) -> Result<PathBuf, Mistake> {
     let path = if stated == STDOUT { stated.into() } else { files.locate(stated) };
     match path.with_file_name(".").is_dir() && !path.is_dir() {
         true => Ok(path),
         false => {
             let message = format!("{} is not a file in a folder that exists", path.display());
-            Err(Mistake::new(&["telemetry", "access_log"], message))
+            Err(Mistake::new(&["telemetry", key], message))
         }
     }
 }
 
 /// The file is opened anew for each batch, so rotating it takes no signal.
-pub async fn append(path: Arc<PathBuf>, batch: Batch) -> Result<()> {
+pub async fn append(path: Arc<PathBuf>, batch: Batch<impl Serialize + Send + Sync + 'static>) -> Result<()> {
     let write = move || {
         let mut lines = Vec::new();
         for entry in batch {
