@@ -1,4 +1,4 @@
-"""Compares predicted with real cache hits, with and without events, on a simulated SGLang worker.
+"""Predicted and real cache hits on a simulated worker, with and without events.
 
 Usage: shunter-events-python tests/cache_events/measure.py BINARY
 """
@@ -134,7 +134,8 @@ def measure(binary, scenario, events, folder):
     server.caches = Caches()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     config, log = folder / "shunter.toml", folder / "log"
-    pool = f"[pools.main]\nengine = 'sglang'\nworkers = [{{ url = 'http://127.0.0.1:{server.server_port}' }}]\n"
+    url = f"http://127.0.0.1:{server.server_port}"
+    pool = f"[pools.main]\nengine = 'sglang'\nworkers = [{{ url = '{url}' }}]\n"
     config.write_text(pool + "cache_events = {}" * events)
     command = [
         binary,

@@ -1,7 +1,8 @@
-"""The engines' own event publishers on loopback, driven by a JSON line for each step."""
+"""The engines' own event publishers on loopback, driven by JSON lines."""
 
 import importlib
 import json
+import logging
 import os
 import random
 import sys
@@ -21,6 +22,8 @@ UNUSED_MODULES = [
     "vllm.utils.network_utils",
     "vllm.v1.core.kv_cache_utils",
 ]
+# SGLang's publisher warns of its own stop signal.
+logging.disable(logging.WARNING)
 
 
 class Publishers:
@@ -48,7 +51,7 @@ class Publishers:
         raise RuntimeError("no free ports")
 
     def start(self):
-        # vLLM binds only wildcard addresses, which would expose the test beyond loopback.
+        # vLLM binds only wildcard addresses, which reach beyond loopback.
         self.classes.ZmqEventPublisher._is_bind_endpoint = staticmethod(lambda _: True)
         options = {"bind": True} if self.engine == "sglang" else {}
         if self.replay:
@@ -90,7 +93,7 @@ class Publishers:
         }
 
     def publish(self, events, rank=0, lost=False):
-        """A batch that is `lost` gets its number and can be replayed, but reaches no subscriber."""
+        """A `lost` batch can be replayed, but reaches no subscriber."""
         publisher = self.running[rank]
         socket = publisher._pub
         if lost:
