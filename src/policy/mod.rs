@@ -129,7 +129,11 @@ impl Policy {
             Err(error) if matches!(error.unwrap_inner(), EvalAltResult::ErrorRuntime(v, _) if v.is::<NoTarget>()) => {
                 return Ok(Verdict::NoTarget);
             }
-            Err(error) => return Err(sandbox::describe(&self.name, &error)),
+            Err(error) => {
+                // Rhai drops the position of an error that ends the budget.
+                let error = sandbox::describe(&self.name, &error);
+                return Err(Diagnostic { position: error.position.or(self.at_hook(hook, "").position), ..error });
+            }
         };
         if let Some(chosen) = value.read_lock::<Chosen>() {
             return match question.eligible.binary_search(&chosen.position) {

@@ -65,6 +65,7 @@ async fn check_points_at_a_scripts_mistake() {
         ("targest.next()", "2:1:", "targest"),
         ("targets.min_by(targets.inflihgt)", "2:24:", "did you mean `inflight`?"),
         ("targets.nxet()", "2:9:", "did you mean `next`?"),
+        ("loop {}", "1:", "budget"),
         ("targets.len()", "1:", "not a target"),
         ("eval(\"1\")", "2:1:", "eval"),
     ] {
