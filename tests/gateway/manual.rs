@@ -54,7 +54,7 @@ async fn initialised() -> Folder {
 
 /// Does without the files and variables that a config expects of its machine.
 fn stand_in(table: &mut toml::Table) {
-    table.retain(|key, _| !["access_log", "ca", "tls", "tokenizer", "worker_ca"].contains(&key));
+    table.retain(|key, _| !["access_log", "ca", "record", "tls", "tokenizer", "worker_ca"].contains(&key));
     for (key, value) in table.iter_mut() {
         let secret = value.get(0).unwrap_or(value);
         if secret.get("env").or(secret.get("file")).is_some() {
