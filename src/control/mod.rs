@@ -31,7 +31,6 @@ use self::registry::Registry;
 use crate::clock;
 use crate::config::{Files, WorkerConfig, WorkerUrl};
 use crate::error::Diagnostic;
-use crate::fleet::Worker;
 use crate::metrics::PoolMetrics;
 use crate::replicas::Replicas;
 use crate::scheduler::{Pool, PoolState};
@@ -175,7 +174,7 @@ impl Publisher {
             discovery.workers(&self.gateway, &self.settings, name, former.map_or(&[], |it| &it.pool.workers));
         let worker = |worker: WorkerConfig| {
             let monitor = known.remove(&worker.url).unwrap_or_else(|| Monitor::new(&worker.url));
-            let renewed = Worker::new(monitor.endpoint.clone(), worker, stated.engine, monitor.report());
+            let renewed = monitor.worker(worker, stated);
             monitors.insert(renewed.config.url.clone(), monitor);
             Arc::new(renewed)
         };

@@ -10,9 +10,9 @@ use tokio::task::AbortHandle;
 use super::probe::{Probe, Unwell};
 use super::{Gateway, ServedPool};
 use crate::clock::{self, Seconds};
-use crate::config::{Connector, Engine, Role, WorkerUrl};
+use crate::config::{Connector, Engine, PoolConfig, Role, WorkerConfig, WorkerUrl};
 use crate::events::Subscription;
-use crate::fleet::{Description, Report, Status, Target};
+use crate::fleet::{Description, Report, Status, Target, Worker};
 use crate::upstream::{self, Endpoint};
 
 /// Workers can be resized and can load adapters while running.
@@ -21,7 +21,7 @@ const DESCRIBE_EVERY: Seconds = 10.0;
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Monitor {
-    pub endpoint: Arc<Endpoint>,
+    endpoint: Arc<Endpoint>,
     report: Arc<Mutex<Report>>,
     task: Option<AbortHandle>,
 }
@@ -31,8 +31,18 @@ impl Monitor {
         Self { endpoint: Endpoint::new(url.clone()), report: Arc::default(), task: None }
     }
 
-    pub fn report(&self) -> Report {
-        self.report.lock().clone()
+    /// The worker as its pool states it, completed by what it has reported.
+    pub fn worker(&self, config: WorkerConfig, pool: &PoolConfig) -> Worker {
+        let mut worker = Worker::new(self.endpoint.clone(), config, pool.engine, self.report.lock().clone());
+        // A change of connector or role has come since its last check.
+        if worker.status == Status::Up
+            && needs_engine_ids(pool.connector.unwrap_or_default(), &worker)
+            && worker.engine_ids.is_empty()
+        {
+            worker.status = Status::Probing;
+            self.endpoint.suspect.notify_one();
+        }
+        worker
     }
 
     /// To be called once the worker is in the snapshot, which is where the task reads its settings.
@@ -131,7 +141,7 @@ impl Watch {
             return Ok(());
         };
         // A restart between two checks changes these ids, so they are asked for each time.
-        if served.pool.connector == Connector::Mooncake && first.worker.role == Role::Prefill {
+        if needs_engine_ids(served.pool.connector, &first.worker) {
             description.engine_ids = probe.engine_ids(first.worker.bootstrap_port).await?;
         }
         if known.is_some() {
@@ -156,6 +166,10 @@ impl Watch {
             self.gateway.topology_changed.notify_one();
         }
     }
+}
+
+fn needs_engine_ids(connector: Connector, worker: &Worker) -> bool {
+    connector == Connector::Mooncake && worker.role == Role::Prefill
 }
 
 /// Engines stamp their model cards anew for each answer, which must not count as a change.

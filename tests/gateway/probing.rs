@@ -58,6 +58,16 @@ async fn a_paused_sglang_is_left_in_peace_and_serves_without_load_figures() {
 }
 
 #[tokio::test]
+async fn a_reload_to_mooncake_sends_nothing_before_the_engine_ids_are_known() {
+    let (prefill, decode) = (Engine::vllm().prefill().start().await, Engine::vllm().decode().start().await);
+    let config =
+        |keys| format!("{}{keys}\n[health]\ninterval = '5s'", pool("main", "round_robin", &[&prefill, &decode]));
+    let gateway = Gateway::start(&config("")).await;
+    gateway.reconfigure(&config("connector = 'mooncake'")).await;
+    gateway.post(CHAT, chat("hi")).send().await.ok();
+}
+
+#[tokio::test]
 async fn authorities_with_a_key_among_them_are_refused() {
     let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     let folder = Folder::new()

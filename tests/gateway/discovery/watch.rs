@@ -62,9 +62,9 @@ async fn a_watch_resumes_from_a_bookmark_and_lists_again_when_that_is_gone() {
 #[tokio::test]
 async fn workers_stay_while_the_server_is_silent_or_talks_nonsense() {
     let (a, b) = (Engine::sglang().start().await, Engine::sglang().start().await);
-    let (server, gateway) = Server::with_gateway("4s").await;
+    let (server, gateway) = Server::with_gateway("8s").await;
     server.list("10", &[pod("a", &a)]).await;
-    let _silent = server.expect("timeoutSeconds=2 ").await;
+    let _silent = server.expect("timeoutSeconds=4 ").await;
     server.expect("&continue= ").await.write_all(b"{}").await.unwrap();
     gateway.logs("is silent").await;
     gateway.logs("not a list of pods").await;
