@@ -32,6 +32,12 @@ tests:
       - { series: 'shunter_config_ok{instance="bad"}', values: 0x20 }
       - { series: 'shunter_config_ok{instance="being-edited"}', values: 1x18 0 0 }
 
+      - { series: 'shunter_discovery_errors{pool="bad"}', values: 1x20 }
+      - { series: 'shunter_discovery_errors{pool="blip"}', values: 0x19 1 }
+
+      - { series: 'shunter_pool_gateways{instance="bad", pool="p"}', values: 0x20 }
+      - { series: 'shunter_pool_gateways{instance="single", pool="p"}', values: 1x20 }
+
       - { series: 'shunter_script_errors_total{pool="bad"}', values: 0x18 1 1 }
       - { series: 'shunter_script_errors_total{pool="mended"}', values: 0 7x19 }
 
@@ -58,6 +64,8 @@ tests:
           - { value: 1, labels: '{alertname="ShunterWorkerDown", severity="warning", pool="p", worker="bad"}' }
           - { value: 1, labels: '{alertname="ShunterWorkerFlapping", severity="warning", pool="p", worker="bad"}' }
           - { value: 1, labels: '{alertname="ShunterReloadRefused", severity="warning", instance="bad"}' }
+          - { value: 1, labels: '{alertname="ShunterDiscoveryFailing", severity="warning", pool="bad"}' }
+          - { value: 1, labels: '{alertname="ShunterReplicasApart", severity="warning", instance="bad"}' }
           - { value: 1, labels: '{alertname="ShunterScriptFailing", severity="warning", pool="bad"}' }
           - { value: 1, labels: '{alertname="ShunterSlowFirstToken", severity="warning", pool="bad"}' }
           - { value: 1, labels: '{alertname="ShunterQueueNotEmptying", severity="warning", pool="bad"}' }

@@ -45,6 +45,20 @@ groups:
         annotations:
           summary: "The files on {{ $labels.instance }} are not in force, and a restart would fail. See shunter status."
 
+      - alert: ShunterDiscoveryFailing
+        expr: shunter_discovery_errors > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Pool {{ $labels.pool }} may be missing workers. See shunter status for the cause."
+
+      - alert: ShunterReplicasApart
+        expr: min by (instance) (shunter_pool_gateways) == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the store that it shares with its replicas."
+
       - alert: ShunterScriptFailing
         expr: sum by (pool) (increase(shunter_script_errors_total[5m])) > 0
         labels: { severity: warning }

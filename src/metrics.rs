@@ -38,6 +38,8 @@ impl PoolMetrics {
         let histogram = |name, help, buckets: &[f64]| {
             Histogram::with_opts(HistogramOpts::from(opts(name, help)).buckets(buckets.into())).expect("a valid name")
         };
+        // With a bucket of their own, requests that were never held do not seem to have waited a few milliseconds.
+        let wait_buckets = [&[0.0][..], &LATENCY_BUCKETS].concat();
         Self {
             requests: counters(
                 "requests_total",
@@ -50,7 +52,7 @@ impl PoolMetrics {
             prompt_tokens: counter("prompt_tokens_total", "Prompt tokens, where the engine reports them."),
             cached_tokens: counter("cached_tokens_total", "Prompt tokens that the engine reports as cached."),
             output_tokens: counter("output_tokens_total", "Generated tokens, where the engine reports them."),
-            queue_wait: histogram("queue_wait_seconds", "Time in the queue behind `hold`.", &LATENCY_BUCKETS),
+            queue_wait: histogram("queue_wait_seconds", "Time in the queue behind `hold`.", &wait_buckets),
             first_token: histogram(
                 "time_to_first_token_seconds",
                 "From arrival to a stream's first token.",

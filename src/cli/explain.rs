@@ -1,7 +1,6 @@
 use std::io::{IsTerminal, Read};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use super::remote::{Address, Remote, inert, print, table};
 use crate::policy::FACTS;
@@ -62,14 +61,14 @@ fn describe_leg(LegExplanation { leg, verdict, script_error, targets, .. }: &Leg
     let facts = || FACTS.iter().map(|fact| fact.name);
     let row = |target: &Candidate| {
         let name = format!("{} {}", if target.chosen { '*' } else { ' ' }, target.url);
-        let values = facts().map(|name| target.facts.get(name).and_then(Value::as_f64)).chain([target.score]);
+        let values = [target.score].into_iter().chain(facts().map(|name| target.facts.get(name)?.as_f64()));
         let rounded = |value: f64| if value.abs() < 1000.0 { (value * 100.0).round() / 100.0 } else { value.round() };
         [name]
             .into_iter()
             .chain(values.map(|value| value.map_or("-".into(), |value| rounded(value).to_string())))
             .collect()
     };
-    let header = Vec::from_iter(["  worker"].into_iter().chain(facts()).chain(["score"]));
+    let header = Vec::from_iter(["  worker", "score"].into_iter().chain(facts()));
     let failure = script_error.as_ref().map(|error| format!("The script failed: {error}\n")).unwrap_or_default();
     let leg = if leg == "regular" { "verdict" } else { leg };
     format!("{}\n{failure}{leg}: {verdict}", table(&header, 1..header.len(), targets.iter().map(row)))

@@ -107,6 +107,8 @@ fn describe(status: &Status) -> String {
     )];
     lines.extend(reloads.error.iter().map(|error| format!("The files on disk are not in force: {error}")));
     lines.extend(status.needs_restart.then(|| "[server] has changed, which takes a restart.".into()));
+    let is_alone = status.pools.iter().any(|pool| pool.gateways == Some(0));
+    lines.extend(is_alone.then(|| "The replicas' store is out of reach.".into()));
     lines.extend(status.stopping.then(|| "It is stopping, once its open requests have ended.".into()));
     let draining: BTreeSet<_> = targets(status).filter(|t| t.state.drains()).map(|target| &target.url).collect();
     lines.extend(draining.iter().map(|url| drain_progress(status, url).1));

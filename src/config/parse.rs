@@ -68,6 +68,10 @@ impl Config {
         if self.pools.is_empty() {
             return Err(Mistake::new(&["pools"], "there is no pool; add a [pools.NAME] table with its workers"));
         }
+        // Metrics keep the empty name for requests that reach no pool.
+        if self.pools.contains_key("") {
+            return Err(Mistake::new(&["pools", ""], "a pool needs a name"));
+        }
         if !(0.0..=10.0).contains(&self.retries.budget) {
             return Err(Mistake::new(&["retries", "budget"], "the budget is between 0 and 10"));
         }

@@ -32,8 +32,8 @@ async fn it_shows_the_facts_and_scores_behind_the_real_choice() {
     assert_eq!(choice["score"], choice["facts"]["uncached_tokens"].as_f64().unwrap() + 0.5);
 
     let shown = explain(&gateway, &[&request]).await.stdout;
-    let marked = Vec::from_iter(shown.lines().filter(|line| line.contains(&format!("* {holder} "))));
-    assert!(matches!(marked[..], [line] if line.ends_with(&choice["score"].to_string())), "{shown}");
+    let marked = Vec::from_iter(shown.split_whitespace().skip_while(|word| *word != "*").take(3));
+    assert_eq!(marked, ["*", &holder, &choice["score"].to_string()], "{shown}");
     assert!(shown.contains("uncached_tokens") && shown.contains(&format!("verdict: go to {holder} rank 0")), "{shown}");
     assert_eq!(gateway.post(CHAT, &request).send().await.ok().engine(), holder);
 }

@@ -57,7 +57,7 @@ async fn each_figure_counts_what_happened() {
         ("requests_total", &[r#"code="499""#], 1.0),
         ("time_to_first_token_seconds_count", &[], 1.0),
         ("inter_token_seconds_count", &[], 2.0),
-        ("queue_wait_seconds_count", &[], 2.0),
+        ("queue_wait_seconds_bucket", &[r#"le="0""#], 2.0),
         ("request_duration_seconds_count", &[], 2.0),
         ("retries_total", &[], 1.0),
         ("prompt_tokens_total", &[], 7.0),
@@ -105,6 +105,8 @@ async fn series_go_with_their_worker_and_their_pool() {
     assert_eq!(gateway.metric("shunter_requests_total", &[r#"code="200""#]).await, 2.0);
     gateway.reconfigure(&pool("latter", "round_robin", &[&a])).await;
     assert!(!gateway.metrics().await.contains("former"));
+    gateway.reconfigure(&pool("''", "round_robin", &[&a])).await;
+    gateway.logs("a pool needs a name").await;
 }
 
 #[tokio::test]

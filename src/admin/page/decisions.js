@@ -3,6 +3,7 @@
 import { h, table } from "./dom.js";
 import { count, host, percent, time, UNKNOWN } from "./format.js";
 
+const WORDS = ["Ended", "Request", "Sent to", "Status"];
 const FIGURES = ["Tokens", "Predicted", "Held", "First token", "Whole"];
 
 /**
@@ -11,9 +12,8 @@ const FIGURES = ["Tokens", "Predicted", "Held", "First token", "Whole"];
  */
 export function decisions(list, now) {
   if (list.length === 0) return h("p.note", "No request has ended yet.");
-  const head = [...["Ended", "Request", "Sent to"].map((name) => h("th", name))];
   return table(
-    [...head, ...FIGURES.map((name) => h("th.number", name)), h("th", "Status")],
+    [...WORDS.map((name) => h("th", name)), ...FIGURES.map((name) => h("th.number", name))],
     list.map((decision) => row(decision, now)),
   );
 }
@@ -37,8 +37,8 @@ function row({ id, route, tenant, legs, attempts, tokens, status, cause, ...rest
     "tr",
     h("td.faint", clock),
     h("td", h("code.id", { title: `${id} ${route}` }, id), tenant !== null && h("span.tag", tenant)),
-    h("td", h("code", names.join(" → ") || UNKNOWN), attempts > 1 && h("span.tag", `attempt ${attempts}`)),
-    figures.map((figure) => h("td.number", figure)),
+    h("td", h("code.legs", names.join("\n→ ") || UNKNOWN), attempts > 1 && h("span.tag", `attempt ${attempts}`)),
     h(`td.${tone}`, `${status} ${cause?.replaceAll("_", " ") ?? ""}`),
+    figures.map((figure) => h("td.number", figure)),
   );
 }

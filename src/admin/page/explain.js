@@ -48,11 +48,11 @@ function leg({ leg, verdict, script_error, targets }) {
     h(
       target.chosen ? "tr.chosen" : "tr",
       h("td", h("code", host(target.url))),
-      facts.map((name) => h("td.number", exact(target.facts[name]))),
       h("td.number", h("b", exact(target.score))),
+      facts.map((name) => h("td.number", exact(target.facts[name]))),
     ),
   );
-  const head = [h("th", "Worker"), ...facts.map((name) => h("th.number", h("code", name))), h("th.number", "Score")];
+  const head = [h("th", "Worker"), h("th.number", "Score"), ...facts.map((name) => h("th.number", h("code", name)))];
   return [
     script_error !== null && h("p.note.bad", `The script failed: ${script_error}`),
     h("p.verdict", h("span.tag", leg === "regular" ? "verdict" : leg), verdict),

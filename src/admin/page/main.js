@@ -97,7 +97,7 @@ const notice = (tone, title, text, ...more) => h(`div.notice.${tone}`, h("p", h(
 
 function notices() {
   if (!live) return [];
-  const { reloads, needs_restart, stopping } = live.status;
+  const { reloads, needs_restart, stopping, pools } = live.status;
   const { error } = reloads;
   return [
     error &&
@@ -109,6 +109,11 @@ function notices() {
         live.excerpt.length > 0 && listing(live.excerpt, error),
       ),
     needs_restart && notice("warn", "[server] has changed.", "That takes a restart. The rest is in force."),
+    ...pools.flatMap(({ name, discovery_errors }) =>
+      discovery_errors.map((fault) => notice("warn", `Discovery has a fault in pool ${name}.`, fault)),
+    ),
+    pools.some((pool) => pool.gateways === 0) &&
+      notice("warn", "The replicas' store is out of reach.", "This gateway routes by what it sees itself."),
     stopping && notice("warn", "The gateway is stopping.", "It exits once its open requests have ended."),
   ];
 }

@@ -30,7 +30,8 @@ const labels = (target) => Object.entries(target.labels).map((label) => label.jo
 export function census({ targets, models }) {
   const states = [...new Set(targets.map((target) => target.state))];
   const counts = states.map((state) => `${exact(targets.filter((target) => target.state === state).length)} ${state}`);
-  return [counts.join(", "), ...new Set(targets.map((target) => target.engine)), ...models].join(" · ");
+  const engines = new Set(targets.filter((target) => target.state === "up").map((target) => target.engine));
+  return [counts.join(", "), ...engines, ...models].join(" · ");
 }
 
 /**
@@ -81,18 +82,18 @@ function row(target, scales) {
     const bar = h("progress", { value: target[name] || 0, max: scales[at], "aria-hidden": true });
     return full ? h("td", h("div.bar", h("span", format(target[name])), bar)) : h("td.number", format(target[name]));
   });
-  const trouble = target.cause ?? (target.failures > 0 && several(target.failures, "failure"));
+  const cause = target.cause !== null && h("td.cause.bad", { colspan: COLUMNS.length - 1 }, target.cause);
   return h(
     "tr",
     h(
       "td.worker",
       h("code", host(target.url)),
       tags.map((tag) => h("span.tag", tag)),
-      trouble && h("p.bad", trouble),
+      target.failures > 0 && h("span.tag.bad", several(target.failures, "failure")),
     ),
     h("td.number", String(target.rank)),
     h("td", h(`span.state.${target.state}`, { title: target.state === "drained" && "Safe to stop" }, target.state)),
-    figures,
+    cause ? [figures[0], cause] : figures,
   );
 }
 

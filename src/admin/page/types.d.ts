@@ -30,6 +30,8 @@ interface Pool {
   script_errors: number;
   last_script_error: Diagnostic | null;
   queued: number;
+  discovery_errors: string[];
+  gateways: number | null;
   targets: Target[];
 }
 
