@@ -21,6 +21,8 @@ pub struct Loads {
     /// The latest time seen, for a lease that is dropped without one.
     pub(super) now: Seconds,
     work_clock: f64,
+    /// The work clock when the latest request arrived.
+    pub last_arrival: Option<f64>,
     /// Open requests.
     pub by_tenant: HashMap<Arc<str>, u32>,
 }

@@ -19,6 +19,8 @@ pub struct Demand {
     pub arrived: Seconds,
     /// The pool's work clock at that time.
     pub arrival_tokens: f64,
+    /// How far that clock had moved since the request before.
+    pub gap_tokens: f64,
     /// From 1.
     pub attempt: u32,
     /// The ids of targets that have failed it.

@@ -103,8 +103,10 @@ impl Pool {
     }
 
     pub fn demand(&self, request: Arc<Request>, now: Seconds) -> Demand {
-        let arrival_tokens = self.state.fleet.loads.lock().work_clock(now);
-        Demand { request, arrived: now, arrival_tokens, attempt: 1, tried: Vec::new(), worker: None }
+        let loads = &mut self.state.fleet.loads.lock();
+        let arrival_tokens = loads.work_clock(now);
+        let gap_tokens = loads.last_arrival.map_or(f64::INFINITY, |last| arrival_tokens - last);
+        Demand { request, arrived: now, arrival_tokens, gap_tokens, attempt: 1, tried: Vec::new(), worker: None }
     }
 
     /// The ranks of one worker, or none if it is not in the pool.

@@ -63,6 +63,9 @@ impl Drop for Ticket {
 impl Pool {
     /// Decides at once if nobody is waiting. `None` means that the request must `wait`.
     pub fn submit(&self, demand: &Demand, now: Seconds) -> Option<Outcome> {
+        if demand.attempt == 1 {
+            self.state.fleet.loads.lock().last_arrival = Some(demand.arrival_tokens);
+        }
         if self.policy.reads_prompt {
             demand.request.prompt();
         }

@@ -66,6 +66,7 @@ struct RequestFacts {
     shared_tokens: u32,
     shared_uses: Option<u16>,
     waited_ms: u32,
+    gap_tokens: Option<f64>,
     attempt: Option<u32>,
     queue_length: usize,
     tenant_inflight: u32,
@@ -230,6 +231,10 @@ impl RequestFacts {
             ..request.map_err(|refusal| anyhow::anyhow!(refusal.message))?
         };
         let demand = pool.demand(request.into(), NOW - f64::from(self.waited_ms) / 1e3);
-        Ok(Demand { attempt: self.attempt.unwrap_or(1), ..demand })
+        Ok(Demand {
+            gap_tokens: self.gap_tokens.unwrap_or(demand.gap_tokens),
+            attempt: self.attempt.unwrap_or(1),
+            ..demand
+        })
     }
 }

@@ -85,6 +85,9 @@ struct Leg {
     next: Option<Lease>,
 }
 
+/// A request's index, and how its wait ended.
+type Delivered = (usize, Outcome);
+
 struct Replay<'a> {
     arrivals: &'a [Arrival],
     rate: f64,
@@ -95,7 +98,7 @@ struct Replay<'a> {
     /// By slot, each with whether a step is under way.
     ranks: Vec<(Rank<Leg>, bool)>,
     tickets: Vec<Option<Ticket>>,
-    outcomes: (mpsc::Sender<(usize, Outcome)>, mpsc::Receiver<(usize, Outcome)>),
+    outcomes: (mpsc::Sender<Delivered>, mpsc::Receiver<Delivered>),
     is_ticking: bool,
     is_checking: bool,
     first_tokens: Vec<Seconds>,

@@ -51,6 +51,9 @@ const PROPERTIES: &[Property] = &[
     ("arrival_tokens", "int", "When it arrived, on a clock that counts the tokens a target could prefill.", |q| {
         (q.demand.arrival_tokens as INT).into()
     }),
+    ("gap_tokens", "int", "How long after the pool's previous request it arrived, on that clock.", |q| {
+        (q.demand.gap_tokens.min(1e15) as INT).into()
+    }),
     ("queue_length", "int", "Requests in the pool's queue, itself included once it waits.", |q| {
         (q.fleet.waiting.load(Ordering::Relaxed) as INT).into()
     }),
