@@ -10,6 +10,10 @@ const REQUEST_TOKENS = param("request_tokens", 100);
 const HOLD_ABOVE = param("hold_above", 256);
 // How fast waiting makes up for a long prompt.
 const AGEING = param("ageing", 0.15);
+// Replicas that decide at the same instant would all choose alike. So each favours the targets for which it has the
+// first turn, and gives the others a moment to tell of their choices before it takes one of theirs.
+const TURN_TOKENS = param("turn_tokens", 1000);
+const TURN_MS = param("turn_ms", 2);
 
 fn pick(req, targets) {
     // A prefix that many prompts use, such as a system prompt, repays being copied to another target.
@@ -17,11 +21,12 @@ fn pick(req, targets) {
     let common = req.shared_tokens;
     let saved = cached.max(common) + cached.min(common) / (1 + req.shared_uses);
 
-    let wait = targets.queued_tokens + targets.held_tokens;
+    let wait = targets.queued_tokens + targets.held_tokens + TURN_TOKENS * targets.turn;
     let best = targets.min_by(wait + REQUEST_TOKENS * targets.inflight - MISS_WEIGHT * saved);
 
     // Holding does not help where others fill the engine's queue, or where one URL may hide a whole cluster.
-    if best.queued_tokens > HOLD_ABOVE && best.outside_tokens == 0 && best.engine != "openai" {
+    let is_busy = best.queued_tokens > HOLD_ABOVE && best.outside_tokens == 0 && best.engine != "openai";
+    if is_busy || req.waited_ms < TURN_MS * best.turn {
         return hold(best.uncached_tokens + AGEING * req.arrival_tokens);
     }
     best

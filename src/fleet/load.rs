@@ -37,6 +37,8 @@ pub struct Load {
     pub active_tokens: f64,
     /// Those of them that are the replicas'.
     pub mirrored: u32,
+    /// This gateway's place among its replicas for it, by which those that decide at one instant keep apart.
+    pub turn: u32,
     /// This gateway's that have had no byte yet.
     pub(super) unanswered: u32,
     /// All that there have been.

@@ -25,7 +25,7 @@ pub const PROMPT_FACTS: [&str; 8] = [
     "active_tokens",
 ];
 
-pub static FACTS: [Fact; 12] = [
+pub static FACTS: [Fact; 13] = [
     Fact {
         name: "rank",
         doc: "The data-parallel rank by which clients name it.",
@@ -100,6 +100,12 @@ pub static FACTS: [Fact; 12] = [
         doc: "Prompt tokens that it prefills in a second, as learned from its answers.",
         whole: false,
         read: |question, targets| loads(question, targets, Loads::rate),
+    },
+    Fact {
+        name: "turn",
+        doc: "This gateway's place among its replicas for it, from 0 to 2. Always 0 without replicas.",
+        whole: true,
+        read: |question, targets| loads(question, targets, |_, load| load.turn.into()),
     },
 ];
 

@@ -129,7 +129,7 @@ impl Link {
                     }
                 }
             }
-            let gateways = 1 + peers.alive(clock::now());
+            let gateways = peers.alive(clock::now());
             if self.gateways.swap(gateways, Ordering::Relaxed) != gateways {
                 log::info!("pool {}: gateways that share it: {gateways}", self.pool_name);
             }

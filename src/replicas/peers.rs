@@ -12,6 +12,9 @@ use crate::scheduler::Pool;
 
 /// A gateway that is silent for this long is taken for dead.
 const EXPIRY: Seconds = 3.0;
+/// Later turns are shared, since a script makes a request wait for its turn.
+const LAST_TURN: usize = 2;
+const ALONE: (usize, usize) = (0, 1);
 
 /// Dropping it gives back all the load that it has mirrored.
 pub struct Peers {
@@ -24,6 +27,8 @@ pub struct Peers {
 struct Known {
     fleet: Arc<Fleet>,
     targets: HashMap<u64, Target>,
+    /// This gateway's place among how many, as the targets' turns now have it.
+    seat: (usize, usize),
 }
 
 #[derive(Default)]
@@ -42,10 +47,12 @@ impl Peers {
         self.known = Known::of(pool);
     }
 
-    /// Forgets the dead, and counts the rest.
+    /// Forgets the dead, and counts the rest with this one.
     pub fn alive(&mut self, now: Seconds) -> usize {
         self.peers.retain(|_, peer| now - peer.last_heard < EXPIRY);
-        self.peers.len()
+        let place = self.peers.keys().filter(|id| **id < self.own_id).count();
+        self.known.take_seat((place, self.peers.len() + 1));
+        self.peers.len() + 1
     }
 
     /// Says whether the sender's load is known now. If not, that takes a census.
@@ -90,7 +97,20 @@ impl Peers {
 impl Known {
     fn of(pool: &Pool) -> Self {
         let targets = pool.targets.iter().map(|target| (target.id, target.clone())).collect();
-        Self { fleet: pool.state.fleet.clone(), targets }
+        Self { fleet: pool.state.fleet.clone(), targets, seat: ALONE }
+    }
+
+    /// Deals the targets out so that each has one gateway that is first for it, and all are first equally often.
+    fn take_seat(&mut self, seat @ (place, gateways): (usize, usize)) {
+        if std::mem::replace(&mut self.seat, seat) == seat {
+            return;
+        }
+        let mut targets = Vec::from_iter(self.targets.values());
+        targets.sort_by_key(|target| (target.worker.role as u8, target.id));
+        let mut loads = self.fleet.loads.lock();
+        (place..)
+            .zip(targets)
+            .for_each(|(turn, target)| loads.slots[target.slot].turn = (turn % gateways).min(LAST_TURN) as u32);
     }
 
     fn mirror(&self, opening: Opening, now: Seconds) -> Option<(u64, Lease)> {
@@ -98,5 +118,11 @@ impl Known {
         let target = self.targets.get(&target)?.clone();
         let claim = Claim { target, tokens, cached: None, work, visible, tenant, is_own: false };
         Some((lease, self.fleet.mirror(claim, now - age.max(0.0))?))
+    }
+}
+
+impl Drop for Known {
+    fn drop(&mut self) {
+        self.take_seat(ALONE);
     }
 }

@@ -92,6 +92,8 @@ struct TargetFacts {
     active_tokens: Option<f64>,
     cached_tokens: Option<u32>,
     kv_usage: Option<f64>,
+    #[serde(default)]
+    turn: u32,
 }
 
 impl Table {
@@ -198,6 +200,7 @@ impl RequestFacts {
             load.active_tokens = facts.active_tokens.unwrap_or(0.0);
             (load.reading.waiting, load.reading.kv_usage) =
                 (facts.waiting.unwrap_or(0.0), facts.kv_usage.unwrap_or(0.0));
+            load.turn = facts.turn;
             load.held_tokens = facts.held_tokens.unwrap_or(0.0);
             let index = &mut fleet.index.lock();
             prefix(facts.cached_tokens.unwrap_or(0)).iter().for_each(|block| index.store(slot, block.hash, 1));

@@ -21,6 +21,7 @@ fn pick(req, targets) {
                 "inflight" => t.inflight,
                 "queued" => t.queued_tokens,
                 "cached" => t.cached_tokens,
+                "turn" => t.turn,
                 "rate" => t.prefill_rate.to_int(),
             });
         }
@@ -287,6 +288,20 @@ async fn a_reload_turns_sharing_off_and_on_and_a_name_keeps_fleets_apart() {
     second.reconfigure(&(site.shared() + "name = 'other'")).await;
     counts(&first, 1).await;
     sees_inflight(&second, [0, 0]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn each_gateway_is_first_for_its_share_of_the_targets() {
+    let site = Site::new().await;
+    let [first, second] = site.pair().await;
+    let mut turns = [facts(&first, "turn", "").await, facts(&second, "turn", "").await];
+    turns.sort();
+    assert_eq!(turns, [[0, 1], [1, 0]]);
+    second.reconfigure(&site.alone()).await;
+    for gateway in [first, second] {
+        eventually("it is first for all", async || facts(&gateway, "turn", "").await == [0, 0]).await;
+    }
 }
 
 #[tokio::test]
