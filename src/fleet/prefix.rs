@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::request::Block;
 
 /// A prefix counts as shared once this many prompts have parted from it at the same place.
-const SHARED_AFTER_FORKS: u16 = 4;
+const SHARED_AFTER_FORKS: u16 = 3;
 
 #[derive(Default)]
 pub struct PrefixIndex {
@@ -24,7 +24,9 @@ pub struct PrefixIndex {
 struct Holders {
     /// Sorted.
     slots: SmallVec<[u32; 2]>,
-    /// Prompts whose known part ended here.
+    /// The length of the last prompt whose known part ended here.
+    last_tokens: u32,
+    /// How many such prompts were not the next turn of the one before.
     forks: u16,
     /// Prompts that have used it since it last spread to another target.
     uses: u16,
@@ -95,13 +97,20 @@ impl PrefixIndex {
         found
     }
 
-    pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
+    /// Notes that a prompt of `tokens` tokens is being served, so as to learn which prefixes are shared.
+    pub fn count_use(&mut self, prompt: &[Block], tokens: u32) {
         let known = prompt.partition_point(|block| self.blocks.contains_key(&block.hash));
         for (index, block) in prompt[..known].iter().enumerate() {
-            self.blocks.entry(block.hash).and_modify(|Holders { forks, uses, .. }| {
-                (*forks, *uses) = (forks.saturating_add((index + 1 == known).into()), uses.saturating_add(1));
-            });
+            let Some(holders) = self.blocks.get_mut(&block.hash) else { continue };
+            holders.uses = holders.uses.saturating_add(1);
+            // One conversation only ever grows, so a prompt that is no longer than the last belongs to another.
+            if index + 1 == known && tokens <= std::mem::replace(&mut holders.last_tokens, tokens) {
+                holders.forks = holders.forks.saturating_add(1);
+            }
         }
+    }
+
+    pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
         let Some(cache) = self.caches.get(slot) else { return };
         let fitting = prompt.partition_point(|block| u64::from(block.end) <= cache.max_tokens).min(cache.max_blocks);
         for (index, block) in prompt[..fitting].iter().enumerate().rev() {

@@ -14,7 +14,7 @@ pub struct Fact {
 }
 
 /// A script that names none of these has no prompt read for it.
-pub const PROMPT_FACTS: [&str; 8] = [
+pub const PROMPT_FACTS: &[&str] = &[
     "tokens",
     "shared_tokens",
     "shared_uses",
@@ -25,7 +25,7 @@ pub const PROMPT_FACTS: [&str; 8] = [
     "active_tokens",
 ];
 
-pub static FACTS: [Fact; 13] = [
+pub static FACTS: &[Fact] = &[
     Fact {
         name: "rank",
         doc: "The data-parallel rank by which clients name it.",
@@ -88,6 +88,12 @@ pub static FACTS: [Fact; 13] = [
             let tokens = f64::from(question.request().prompt().tokens);
             cached(question, targets, |cached| tokens - cached)
         },
+    },
+    Fact {
+        name: "kv_tokens",
+        doc: "Tokens that its KV cache holds.",
+        whole: true,
+        read: |_, targets| targets.iter().map(|target| target.worker.kv_tokens as f64).collect(),
     },
     Fact {
         name: "kv_usage",

@@ -80,6 +80,7 @@ struct TargetFacts {
     engine: Option<Engine>,
     rank: Option<u32>,
     weight: Option<f64>,
+    kv_tokens: Option<u64>,
     #[serde(default)]
     labels: BTreeMap<String, String>,
     #[serde(default)]
@@ -168,8 +169,13 @@ fn outcome(pool: &Pool, demand: &Demand, targets: &[TargetFacts]) -> Result<Stri
 impl TargetFacts {
     fn worker((index, facts): (usize, &Self)) -> Arc<Worker> {
         let config = WorkerConfig::new(format!("http://target-{index}").parse().expect("a URL"), facts.role);
-        let config =
-            WorkerConfig { dp_start_rank: facts.rank, weight: facts.weight, labels: facts.labels.clone(), ..config };
+        let config = WorkerConfig {
+            dp_start_rank: facts.rank,
+            weight: facts.weight,
+            kv_tokens: facts.kv_tokens,
+            labels: facts.labels.clone(),
+            ..config
+        };
         let status = if facts.down { Status::Down("by the case".into()) } else { Status::Up };
         Arc::new(Worker { status, ..Worker::assumed(config, facts.engine.unwrap_or(Engine::Vllm)) })
     }
@@ -205,12 +211,12 @@ impl RequestFacts {
             let index = &mut fleet.index.lock();
             prefix(facts.cached_tokens.unwrap_or(0)).iter().for_each(|block| index.store(slot, block.hash, 1));
         }
-        if self.shared_tokens > 0 {
-            let holder = targets.iter().position(|facts| facts.cached_tokens >= Some(self.shared_tokens));
-            let holder = holder.context("no target has the shared tokens cached")?;
-            (0..self.shared_uses.unwrap_or(100))
-                .for_each(|_| fleet.index.lock().insert(holder, prefix(self.shared_tokens)));
-        }
+        ensure!(
+            targets.iter().any(|facts| facts.cached_tokens.unwrap_or(0) >= self.shared_tokens),
+            "no target has the shared tokens cached"
+        );
+        (0..self.shared_uses.unwrap_or(100))
+            .for_each(|_| fleet.index.lock().count_use(prefix(self.shared_tokens), tokens));
         fleet.waiting.store(self.queue_length, Ordering::Relaxed);
         let tenant = self.tenant.as_deref().map(Arc::<str>::from);
         fleet.loads.lock().by_tenant.extend(tenant.clone().map(|tenant| (tenant, self.tenant_inflight)));

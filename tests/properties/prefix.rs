@@ -40,3 +40,15 @@ fn each_target_forgets_like_a_plain_lru_cache() {
         }
     });
 }
+
+#[test]
+fn a_prefix_is_shared_by_many_conversations_but_not_by_the_turns_of_one() {
+    let prefix = [Block { hash: 1, end: 100 }];
+    for (lengths, shared) in [([101, 102, 103, 104, 105, 106], 0), ([105, 102, 102, 109, 103, 106], 100)] {
+        let mut index = PrefixIndex::default();
+        index.resize(0, 1000, 10);
+        index.insert(0, &prefix);
+        lengths.into_iter().for_each(|tokens| index.count_use(&prefix, tokens));
+        assert_eq!(index.find(&prefix).shared_tokens, shared);
+    }
+}
