@@ -3,7 +3,7 @@
 mod discovery;
 mod monitor;
 mod probe;
-mod readings;
+pub mod readings;
 mod registry;
 mod settings;
 mod snapshot;

@@ -63,7 +63,7 @@ impl Leg {
 
 /// Whether the engine can prefill this request on one worker and decode it on another.
 pub fn can_split(engine: Engine, connector: Connector, request: &Request) -> bool {
-    let fits_one_transfer = || request.batch_size().is_ok_and(|size| size.is_none_or(|size| size == 1));
+    let fits_one_transfer = || request.batch_size.is_none_or(|size| size == 1);
     let needs_stored_state = || ["previous_response_id", "background"].iter().any(|key| is_set(request, key));
     request.route.generates()
         && !request.samples_several()

@@ -9,8 +9,14 @@ use crate::fleet::Target;
 use crate::json::{Edits, Object};
 use crate::request::{Kind, Request};
 
+/// Each prompt of a batch gets its own bootstrap fields, so a batch of empty prompts would swell tenfold.
+const MAX_BATCH: usize = 65_536;
+
 pub(super) fn bootstrap(request: &Request, prefill: &Target, legs: [&mut Edits; 2]) -> Result<(), Refusal> {
-    let (worker, batch) = (&prefill.worker, request.batch_size()?);
+    let (worker, batch) = (&prefill.worker, request.batch_size);
+    if let Some(size) = batch.filter(|size| *size > MAX_BATCH) {
+        return Err(Refusal::invalid(format!("A batch of {size} prompts is over the limit of {MAX_BATCH}.")));
+    }
     let host = worker.config.url.host();
     // Prefill's balancer derives the rank from the room, so the two must agree. A room is never 0, and a batch
     // stays far below 2^63.

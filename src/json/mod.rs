@@ -100,8 +100,12 @@ impl<'a> Value<'a> {
         self.as_str().unwrap_or_else(|| String::from_utf8_lossy(self.0)).parse().ok()
     }
 
+    /// In any spelling that the engines' validation takes.
     pub fn is_true(self) -> bool {
-        self.0 == b"true"
+        let word = self.0.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(self.0);
+        ["true", "1", "1.0", "t", "yes", "y", "on"]
+            .iter()
+            .any(|spelling| word.eq_ignore_ascii_case(spelling.as_bytes()))
     }
 
     /// The text from an array's first item on, or `None` if this is not an array.

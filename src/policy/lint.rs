@@ -83,6 +83,13 @@ impl Outline {
                     _ => computed_import = Some(*position),
                 },
                 Some(ASTNode::Stmt(Stmt::FnCall(call, position))) => outline.note_call(call, 0, *position),
+                Some(ASTNode::Stmt(Stmt::Assignment(assignment))) => {
+                    if let Expr::Dot(dot, ..) = &assignment.1.lhs
+                        && let Expr::Property(key, _) = &dot.rhs
+                    {
+                        outline.map_keys.insert(key.2.to_string());
+                    }
+                }
                 Some(ASTNode::Expr(expr)) => outline.note(expr),
                 _ => {}
             }

@@ -45,6 +45,11 @@ pub fn engine() -> Engine {
     engine
 }
 
+pub fn can_hold(value: &Dynamic) -> bool {
+    static LIMITS: LazyLock<Engine> = LazyLock::new(engine);
+    LIMITS.ensure_data_size_within_limits(value).is_ok()
+}
+
 /// By the thread's own CPU time, so that a busy machine fails no script.
 #[cold]
 fn is_overdue(operations: u64) -> bool {
@@ -94,6 +99,9 @@ pub fn describe(file: &str, error: &EvalAltResult) -> crate::error::Diagnostic {
         ErrorTooManyOperations(_) | ErrorTerminated(..) => "the script ran past its budget".into(),
         ErrorStackOverflow(_) => "calls are nested too deep".into(),
         ErrorArithmetic(message, _) => message.split([':', '\'']).next().unwrap_or_default().trim().into(),
+        ErrorMismatchDataType(_, found, _) if found.contains("Vector<bool>") || found == "Mask" => {
+            "a mask has a value for each target; join masks as `(a) & (b)` or `(a) | (b)`, and test one with `any` or `all`".into()
+        }
         ErrorIndexNotFound(..) => "no such index".into(),
         ErrorRuntime(value, _) if !value.is_string() => format!("threw a value of type {}", value.type_name()),
         ErrorRuntime(value, _) => excerpt(&value.to_string()).escape_debug().to_string(),

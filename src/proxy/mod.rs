@@ -32,7 +32,7 @@ pub use admit::bearer;
 pub use body::{buffered_bytes, check_size};
 pub use head::with_head_deadlines;
 pub use tap::Tap;
-pub use watcher::Usage;
+pub use watcher::{Usage, Watcher};
 
 use self::admit::{Client, Purpose};
 use crate::clock;

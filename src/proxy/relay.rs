@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderValue, Version};
+use http::{HeaderValue, StatusCode, Version};
 use pingora_proxy::Session;
 use tokio::time::Instant;
 
@@ -15,6 +15,7 @@ use super::watcher::Watcher;
 use super::{Context, Proxy, Stop, headers};
 use crate::clock::{self, Seconds};
 use crate::error::Refusal;
+use crate::fleet::Lease;
 use crate::request::{Kind, Route};
 
 impl Proxy {
@@ -43,6 +44,8 @@ impl Proxy {
                 prefill = async { answer.prefill.as_mut().expect("still running").await }, if answer.prefill.is_some() => {
                     answer.prefill = None;
                     let Ok(Err(failure)) = prefill else { continue };
+                    let fleets = answer.lease.iter().map(Lease::fleet).filter(|_| failure.is_retryable());
+                    fleets.zip(&failure.targets).for_each(|(fleet, target)| blame(fleet, target, context, "prefill failed"));
                     drop(answer);
                     return Err(cut(session, is_stream && watcher.is_between_events(), failure.refusal()).await);
                 }
@@ -63,11 +66,15 @@ impl Proxy {
             if is_last && watcher.awaits_done {
                 break worker_failed("it closed the stream before the end");
             }
+            if let Some((status, lease)) = watcher.error.and_then(|status| Some((status, answer.lease.take()?))) {
+                // The client gets the worker's own event. The target must not look quick for having failed.
+                note_error(context, &lease, status);
+            }
             if watcher.has_token || is_last {
                 due = now + idle;
                 answer.lease.iter_mut().for_each(|lease| lease.first_token(now));
             }
-            if watcher.has_token && is_stream && is_good && !piece.is_empty() {
+            if watcher.has_token && is_stream && answer.lease.is_some() && !piece.is_empty() {
                 time_token(context, last_token.replace(now), now);
             }
             if let Some(logprobs) = &answer.logprobs {
@@ -121,6 +128,14 @@ fn time_token(context: &mut Context, previous: Option<Seconds>, now: Seconds) {
     }
     context.record.first_token.get_or_insert(now);
     context.record.pieces += 1;
+}
+
+fn note_error(context: &mut Context, lease: &Lease, status: u16) {
+    context.record.status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
+    context.record.cause = Some("stream_error");
+    if context.record.status.is_server_error() {
+        blame(lease.fleet(), lease.target(), context, "it reported an error within its stream");
+    }
 }
 
 fn finish(context: &mut Context, answer: &mut Answer, watcher: &Watcher, now: Seconds) {

@@ -5,11 +5,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{ALLOW, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Method, StatusCode};
+use pingora::ErrorType;
 use pingora::http::ResponseHeader;
 use pingora_proxy::Session;
 
 use super::headers::{self, set};
-use super::{Context, Stop, body};
+use super::{Context, Stop, Tap, body};
 
 /// Closing on a client that is still sending resets the connection, and it would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(5);
@@ -60,13 +61,21 @@ pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> b
         return false;
     }
     if is_sending && !session.is_http2() {
-        _ = tokio::time::timeout(LINGER, session.drain_request_body()).await;
+        let discard = async {
+            while Tap::read_hidden(session, &mut Vec::with_capacity(64 * 1024)).await > 0 {}
+            session.drain_request_body().await
+        };
+        _ = tokio::time::timeout(LINGER, discard).await;
     }
     true
 }
 
 /// Ends when the client goes away.
 pub async fn client_left(session: &mut Session) -> Stop {
-    _ = session.read_body_or_idle(true).await;
+    // Pingora's error for a byte after the body, such as a stray line end or a pipelined request. Closing after this
+    // answer tells the client to send the rest again.
+    while session.read_body_or_idle(true).await.is_err_and(|error| *error.etype() == ErrorType::ConnectError) {
+        session.set_keepalive(None);
+    }
     Stop::ClientLeft
 }

@@ -58,7 +58,7 @@ impl Tap {
 
     /// Appends more of the hidden part to `body`, and says how much. Nothing means that the client has left.
     pub async fn read_hidden(session: &Session, body: &mut Vec<u8>) -> usize {
-        let Some(tap) = Self::of(session) else { return 0 };
+        let Some(tap) = Self::of(session).filter(|tap| tap.0.lock().hidden > 0) else { return 0 };
         std::future::poll_fn(|context| tap.0.lock().poll_hidden(context, &mut *body)).await.unwrap_or(0)
     }
 

@@ -27,6 +27,8 @@ pub struct Watcher {
     pub has_token: bool,
     /// Whether to look for `[DONE]`, which has not come yet.
     pub awaits_done: bool,
+    /// The status of an error that the worker has reported within its stream.
+    pub error: Option<u16>,
     /// The last two bytes, line ends apart from `\r`.
     ending: [u8; 2],
     /// The end of the last piece, if that was within a line.
@@ -43,6 +45,7 @@ impl Watcher {
             usage: Usage::default(),
             has_token: !(is_stream && matches!(kind, Kind::Responses | Kind::Messages)),
             awaits_done: is_stream && ends_by_closing && matches!(kind, Kind::Chat | Kind::Completion | Kind::Generate),
+            error: None,
             ending: *b"\n\n",
             tail: Vec::new(),
             start: (kind == Kind::Responses).then(Vec::new),
@@ -92,9 +95,12 @@ impl Watcher {
                 b"cached" | b"cache_read_input" => &mut self.usage.cached,
                 _ => continue,
             };
-            let value = after_colon(&text[at + COUNT.needle().len()..]).unwrap_or_default();
-            let digits = value.iter().map_while(|byte| char::from(*byte).to_digit(10)).take(15).map(u64::from);
-            *count = digits.reduce(|number, digit| number * 10 + digit).or(*count);
+            *count = number_after_colon(&text[at + COUNT.needle().len()..]).or(*count);
+        }
+        static ERROR: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"data: {\"error\""));
+        if let Some(event) = ERROR.find(text).map(|at| &text[at..]) {
+            let code = memmem::find(event, b"\"code\"").and_then(|at| number_after_colon(&event[at + 6..]));
+            self.error = Some(code.filter(|code| (400..600).contains(code)).map_or(500, |code| code as u16));
         }
         self.has_token = self.has_token || memmem::find(text, b"delta").is_some();
         // The model's own words never end a line.
@@ -110,6 +116,11 @@ impl Watcher {
         self.start = None;
         Some(id)
     }
+}
+
+fn number_after_colon(text: &[u8]) -> Option<u64> {
+    let digits = after_colon(text)?.iter().map_while(|byte| char::from(*byte).to_digit(10)).take(15).map(u64::from);
+    digits.reduce(|number, digit| number * 10 + digit)
 }
 
 fn after_colon(text: &[u8]) -> Option<&[u8]> {

@@ -17,8 +17,6 @@ use crate::error::Refusal;
 use crate::json::{Object, Value};
 
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
-/// Each prompt of a batch gets its own bootstrap fields, so a batch of empty prompts would swell tenfold.
-const MAX_BATCH: usize = 65_536;
 
 pub struct Request {
     pub route: &'static Route,
@@ -30,8 +28,18 @@ pub struct Request {
     /// The data-parallel rank that the client named.
     pub rank: Option<i64>,
     pub stream: bool,
+    /// The number of prompts, if they come as a list. A flat list of token ids is one prompt.
+    pub batch_size: Option<usize>,
+    pub sampling: Sampling,
     /// Hashed on first use, unless the caller knows better and has set it.
     pub prompt: OnceLock<Prompt>,
+}
+
+/// The largest of `/generate`'s sampling parameters, which a batch may give for each prompt.
+#[derive(Default)]
+pub struct Sampling {
+    n: Option<f64>,
+    max_new_tokens: Option<f64>,
 }
 
 impl Request {
@@ -56,7 +64,8 @@ impl Request {
             body.get("model").map(|model| model.as_str().ok_or_else(|| Refusal::invalid("`model` must be a string.")));
         let model = model.transpose()?.filter(|model| !model.is_empty()).map(Cow::into_owned);
         let (rank, stream) = (named_rank(&headers, &body)?, body.get("stream").is_some_and(Value::is_true));
-        Ok(Self { route, headers, body, tenant, model, rank, stream, prompt: OnceLock::new() })
+        let (batch_size, sampling) = (batch_size(route, &body), Sampling::of(route, &body));
+        Ok(Self { route, headers, body, tenant, model, rank, stream, batch_size, sampling, prompt: OnceLock::new() })
     }
 
     pub fn prompt(&self) -> &Prompt {
@@ -83,46 +92,47 @@ impl Request {
 
     pub fn max_tokens(&self) -> Option<f64> {
         let limits = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
-        limits.iter().find_map(|key| self.body.get(key)?.as_number()).or_else(|| self.sampling("max_new_tokens"))
+        limits.iter().find_map(|key| self.body.get(key)?.as_number()).or(self.sampling.max_new_tokens)
     }
 
     /// Whether each prompt gets more than one answer.
     pub fn samples_several(&self) -> bool {
         let counts = ["n", "best_of"].map(|key| self.body.get(key)?.as_number());
-        counts.into_iter().chain([self.sampling("n")]).flatten().any(|count| count > 1.0)
+        counts.into_iter().chain([self.sampling.n]).flatten().any(|count| count > 1.0)
             || self.body.get("use_beam_search").is_some_and(Value::is_true)
     }
+}
 
-    /// The number of prompts, if they come as a list. A flat list of token ids is one prompt.
-    pub fn batch_size(&self) -> Result<Option<usize>, Refusal> {
-        let fields: &[&str] = match self.route.kind {
-            Kind::Completion => &["prompt"],
-            Kind::Generate => &["text", "input_ids"],
-            _ => &[],
+impl Sampling {
+    fn of(route: &Route, body: &Object) -> Self {
+        let mut largest = Self::default();
+        let Some(list) =
+            Some(body).filter(|_| route.kind == Kind::Generate).and_then(|body| body.get("sampling_params"))
+        else {
+            return largest;
         };
-        let is_batch = |value: &Value| value.inside_array().is_some_and(|first| b"\"[".contains(&first.text()[0]));
-        let embeddings = self.body.get("input_embeds").filter(|list| list.inside_array().is_some_and(|v| is_batch(&v)));
-        let Some(batch) = fields.iter().filter_map(|key| self.body.get(key)).find(is_batch).or(embeddings) else {
-            return Ok(None);
-        };
-        let mut size = 0;
-        batch.for_each_item(|_| size += 1);
-        if size > MAX_BATCH {
-            return Err(Refusal::invalid(format!("A batch of {size} prompts is over the limit of {MAX_BATCH}.")));
-        }
-        Ok(Some(size))
-    }
-
-    /// The largest value of one of `/generate`'s sampling parameters, which a batch may give for each prompt.
-    fn sampling(&self, key: &str) -> Option<f64> {
-        let mut largest = None::<f64>;
-        self.body.get("sampling_params")?.for_each_item(|params| {
-            if let Some(value) = self.body.nested(params).and_then(|params| params.get(key)?.as_number()) {
-                largest = Some(largest.map_or(value, |largest| largest.max(value)));
+        list.for_each_item(|params| {
+            let params = body.nested(params).unwrap_or_default();
+            for (key, largest) in [("n", &mut largest.n), ("max_new_tokens", &mut largest.max_new_tokens)] {
+                *largest = params.get(key).and_then(Value::as_number).into_iter().chain(*largest).reduce(f64::max);
             }
         });
         largest
     }
+}
+
+fn batch_size(route: &Route, body: &Object) -> Option<usize> {
+    let fields: &[&str] = match route.kind {
+        Kind::Completion => &["prompt"],
+        Kind::Generate => &["text", "input_ids"],
+        _ => return None,
+    };
+    let is_batch = |value: &Value| value.inside_array().is_some_and(|first| b"\"[".contains(&first.text()[0]));
+    let embeddings =
+        || body.get("input_embeds").filter(|list| list.inside_array().is_some_and(|inner| is_batch(&inner)));
+    let mut size = 0;
+    fields.iter().filter_map(|key| body.get(key)).find(is_batch).or_else(embeddings)?.for_each_item(|_| size += 1);
+    Some(size)
 }
 
 fn named_rank(headers: &HeaderMap, body: &Object) -> Result<Option<i64>, Refusal> {

@@ -13,6 +13,7 @@ use crate::error::{Diagnostic, Refusal};
 use crate::fleet::{Claim, Deed, Lease};
 use crate::policy::{Demand, Notes, Policy, Question, Verdict};
 use crate::request::Kind;
+use crate::request::route::PASSTHROUGH;
 use crate::throttle::throttled;
 
 /// A decision is made again this often if other threads keep taking its target first.
@@ -69,7 +70,14 @@ impl Pool {
                     let request = &demand.request;
                     let traits =
                         asked().fold(0, |all, asked| all ^ asked.question.notes.traits.load(Ordering::Relaxed));
-                    let traits = (traits, last.question.leg as u8, request.rank, &request.model, &request.tenant);
+                    let traits = (
+                        traits,
+                        last.question.leg as u8,
+                        request.route.path,
+                        request.rank,
+                        &request.model,
+                        &request.tenant,
+                    );
                     let likeness = foldhash::fast::FixedState::default().hash_one(traits);
                     let favourite = last.question.notes.choice.lock().as_ref().map(|(position, _)| *position);
                     let wish = favourite.map(|position| last.claim_on(position, prefill.is_some()));
@@ -119,10 +127,19 @@ impl Pool {
 
     fn ask(&self, question: Arc<Question>, prefill: Option<&Asked>) -> Asked {
         let prefill = prefill.and_then(|asked| Some((&asked.question, asked.position()?)));
+        let route = question.request().route;
+        let is_free = route.kind == Kind::Utility && *route != PASSTHROUGH;
         let verdict = self.policy.ask(&question, prefill).and_then(|verdict| match verdict {
             Verdict::Skip if !self.disaggregated.is_some_and(engine::decodes_alone) => {
                 Err(Diagnostic::new(&self.policy.name, "`skip` needs vLLM; SGLang cannot decode without prefill"))
             }
+            // These cost the engine nothing, and a cancellation is what would free it.
+            Verdict::Hold(order) if is_free => Ok(question
+                .notes
+                .choice
+                .lock()
+                .as_ref()
+                .map_or(Verdict::Hold(order), |(position, _)| Verdict::Go(*position))),
             verdict => Ok(verdict),
         });
         let fallback = || match self.on_error {
@@ -174,7 +191,10 @@ impl Asked {
         let target = &question.targets[position as usize];
         if question.notes.matched.get().is_some() && question.request().route.kind != Kind::Utility {
             let blocks = &question.request().prompt().blocks;
-            question.fleet.index.lock().insert(target.slot, blocks);
+            let mut index = question.fleet.index.lock();
+            index.count_use(blocks, question.request().prompt().tokens);
+            index.insert(target.slot, blocks);
+            drop(index);
             question.fleet.tell(Deed::Placed(target, blocks));
         }
         if let Some(session) = *question.notes.sticky.lock() {

@@ -260,3 +260,46 @@ async fn a_worker_that_accepts_no_connection_times_out() {
     let gateway = Gateway::start(&(workers + "[timeouts]\nconnect = '100ms'")).await;
     gateway.logs("cannot connect: timed out").await;
 }
+
+#[tokio::test]
+async fn an_error_within_a_good_stream_is_passed_on_and_held_against_the_target() {
+    let engine = Engine::sglang().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    for (code, blamed) in [(400, 0.0), (500, 1.0)] {
+        engine.once(Act::Step);
+        let reply = gateway.post(CHAT, streamed_chat(&format!("{code} ").repeat(9000))).spawn();
+        let mut call = engine.call().await;
+        call.begin().await;
+        call.event(json!({"error": {"message": "no", "code": code}})).await;
+        call.finish().await;
+        assert!(reply.await.unwrap().text().contains(r#""message":"no""#));
+        gateway.settles().await;
+        assert_eq!(blame(&gateway).await, blamed);
+        assert_eq!(gateway.metric("shunter_requests_total", &[&format!("code=\"{code}\"")]).await, 1.0);
+    }
+    assert_eq!(gateway.column("prefill_rate").await, [10_000.0]);
+}
+
+#[tokio::test]
+async fn bytes_after_the_body_do_not_cost_the_answer() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    engine.once(Act::Step);
+    let (mut raw, body) = (gateway.raw().await, streamed_chat("hi").to_string());
+    raw.send(format!("POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}", body.len())).await;
+    let mut call = engine.call().await;
+    raw.send("\r\n").await;
+    call.begin().await;
+    call.event("first").await;
+    raw.until("first").await;
+    call.finish().await;
+    assert!(raw.rest().await.ends_with("0\r\n\r\n"));
+}
+
+#[tokio::test]
+async fn what_costs_the_engine_nothing_is_never_held() {
+    let engine = Engine::vllm().start().await;
+    let gateway =
+        Gateway::scripted("fn pick(req, targets) { targets.min_by(targets.inflight); hold(0) }", &[&engine], "").await;
+    gateway.post("/tokenize", json!({"model": MODEL, "prompt": "hi"})).send().await.ok();
+}

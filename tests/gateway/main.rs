@@ -29,3 +29,4 @@ mod setup;
 mod status;
 mod telemetry;
 mod tls;
+mod workbench;

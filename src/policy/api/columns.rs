@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use rhai::{Dynamic, INT, Module};
+use rhai::{Array, Dynamic, INT, Module};
 
 use super::targets::{Chosen, Text, member};
 use super::{Fallible, Targets, function, or_unit};
@@ -40,6 +40,16 @@ impl<T: Copy> Vector<T> {
 
     fn iter(&self) -> impl Iterator<Item = T> {
         self.members.iter().map(|position| self.values[*position as usize])
+    }
+}
+
+impl Mask {
+    /// A number or a column, as a column.
+    fn spread(&self, value: Dynamic) -> Fallible<Column> {
+        match value.as_float().or_else(|_| value.as_int().map(|int| int as f64)) {
+            Ok(number) => Ok(self.map(|_| number)),
+            Err(_) => value.try_cast().ok_or_else(|| "expected a number or a column".into()),
+        }
     }
 }
 
@@ -122,13 +132,29 @@ fn register_masks(api: &mut Module) {
         .set_into_module(api, |mask: &mut Mask| mask.iter().all(|value| value));
     function("count(mask: Mask) -> int", "For how many targets it holds.")
         .set_into_module(api, |mask: &mut Mask| mask.iter().filter(|value| *value).count() as INT);
-    function("choose(mask: Mask, yes: float, no: float) -> Column", "`yes` where it holds, and `no` elsewhere.")
-        .set_into_module(api, |mask: &mut Mask, yes: f64, no: f64| mask.map(|value| if value { yes } else { no }));
-    function("choose(mask: Mask, yes: int, no: int) -> Column", "`yes` where it holds, and `no` elsewhere.")
-        .set_into_module(api, |mask: &mut Mask, yes: INT, no: INT| {
-            mask.map(|value| (if value { yes } else { no }) as f64)
-        });
-
+    function(
+        "choose(mask: Mask, yes: ?, no: ?) -> Column",
+        "`yes` where it holds and `no` elsewhere: numbers or columns.",
+    )
+    .set_into_module(api, |mask: &mut Mask, yes: Dynamic, no: Dynamic| -> Fallible<Column> {
+        let (yes, no) = (mask.spread(yes)?.values, mask.spread(no)?.values);
+        let values = (0..).zip(&*mask.values).map(|(at, holds)| if *holds { yes[at] } else { no[at] }).collect();
+        Ok(Column { values, members: mask.members.clone() })
+    });
+    let weigh =
+        |mask: &Mask, weight| -> Fallible<Column> { Ok(mask.map(f64::from).zip(&mask.spread(weight)?, |a, b| a * b)) };
+    let doc = "The number or column where the mask holds, and 0 elsewhere.";
+    function("*(mask: Mask, weight: ?) -> Column", doc)
+        .set_into_module(api, move |mask: &mut Mask, weight: Dynamic| weigh(mask, weight));
+    function("*(weight: ?, mask: Mask) -> Column", doc)
+        .set_into_module(api, move |weight: Dynamic, mask: Mask| weigh(&mask, weight));
+    function("contains(list: Array, texts: Texts) -> Mask", "`texts in list`, for each target.").set_into_module(
+        api,
+        |list: &mut Array, texts: Texts| {
+            let list: HashSet<_> = list.iter().filter_map(|item| item.clone().into_string().ok()).collect();
+            texts.mask(|value| value.is_some_and(|value| list.contains(value)))
+        },
+    );
     function("is_in(texts: Texts, others: Texts) -> Mask", "Whether each value is among those of other targets.")
         .set_into_module(api, |texts: &mut Texts, Texts(others, text): Texts| {
             let values = others.members.iter().map(|position| text.of(&others.question.targets[*position as usize]));
@@ -143,6 +169,8 @@ fn register_masks(api: &mut Module) {
             .set_into_module(api, move |a: &mut Texts, b: &str| a.mask(|a| (a == Some(b)) == equal));
         between("string", "Texts").set_into_module(api, move |a: &str, b: Texts| b.mask(|b| (b == Some(a)) == equal));
         between("Texts", "()").set_into_module(api, move |a: &mut Texts, (): ()| a.mask(|a| a.is_none() == equal));
+        between("()", "Texts").set_into_module(api, move |(): (), b: Texts| b.mask(|b| b.is_none() == equal));
+        between("()", "Column").set_into_module(api, move |(): (), b: Column| b.map(|_| !equal));
         between("Column", "()").set_into_module(api, move |a: &mut Column, (): ()| a.map(|_| !equal));
     }
 }

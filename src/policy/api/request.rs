@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering;
 
 use rhai::{Dynamic, INT, Module};
 
-use super::{Fallible, Targets, function, getter, or_unit};
+use super::{Targets, function, getter, or_unit};
 use crate::config::Role;
 use crate::fleet::Target;
 use crate::json::Value;
 use crate::policy::Question;
-use crate::policy::sandbox::MAX_STRING;
+use crate::policy::sandbox::{self, MAX_STRING};
 
 #[derive(Clone)]
 pub struct Req(pub Arc<Question>);
@@ -26,7 +26,10 @@ const PROPERTIES: &[Property] = &[
     ("stream", "bool", "Whether the answer is streamed.", |q| q.request().stream.into()),
     ("tenant", "?", "The tenant whose key the client sent.", |q| or_unit(q.request().tenant.as_deref())),
     ("attempt", "int", "1, then 2 and up for retries.", |q| INT::from(q.demand.attempt).into()),
-    ("tokens", "int", "An estimate of the prompt's tokens.", |q| INT::from(q.request().prompt().tokens).into()),
+    ("tokens", "int", "An estimate of the prompt's tokens.", |q| {
+        q.note_trait(q.request().prompt().tokens.checked_ilog2());
+        INT::from(q.request().prompt().tokens).into()
+    }),
     ("shared_tokens", "int", "Leading tokens that many prompts share, such as a system prompt.", |q| {
         INT::from(q.matched().shared_tokens).into()
     }),
@@ -80,14 +83,12 @@ pub fn register(api: &mut Module) {
             text(value.as_deref())
         },
     );
-    function("field(req: Request, name: string) -> ?", "A top-level field of the body.").set_into_module(
-        api,
-        |req: &mut Req, name: &str| -> Fallible<Dynamic> {
-            let Some(value) = req.0.request().body.get(name) else { return Ok(Dynamic::UNIT) };
-            req.0.note_trait(value.text());
-            to_dynamic(value).ok_or_else(|| "the field is over 64 KiB, or holds what a script cannot".into())
-        },
-    );
+    let doc = "A top-level field of the body. One of over 64 KiB gives the start of its text.";
+    function("field(req: Request, name: string) -> ?", doc).set_into_module(api, |req: &mut Req, name: &str| {
+        let value = req.0.request().body.get(name);
+        req.0.note_trait(value.map(Value::text));
+        or_unit(value.map(to_dynamic))
+    });
 }
 
 /// Cut to what a script may hold, so that a client cannot make it fail.
@@ -102,10 +103,11 @@ fn prefill_rank(question: &Question) -> Option<INT> {
     Some(low + (named - low).rem_euclid(high - low + 1))
 }
 
-fn to_dynamic(value: Value) -> Option<Dynamic> {
-    if let Some(string) = value.as_str() {
-        return Some(text(Some(&string)));
-    }
-    let value = Some(value).filter(|value| value.text().len() <= MAX_STRING)?;
-    serde_json::from_slice(value.text()).ok().or_else(|| value.as_number().map(Dynamic::from))
+fn to_dynamic(value: Value) -> Dynamic {
+    let start = &value.text()[..value.text().len().min(MAX_STRING)];
+    let parsed = || {
+        serde_json::from_slice(start).ok().filter(sandbox::can_hold).or_else(|| value.as_number().map(Dynamic::from))
+    };
+    let string = value.as_str().map(|string| text(Some(&string)));
+    string.or_else(parsed).unwrap_or_else(|| text(Some(&String::from_utf8_lossy(start))))
 }

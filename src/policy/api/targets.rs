@@ -148,7 +148,7 @@ pub fn register(api: &mut Module) {
 }
 
 fn register_facts(api: &mut Module) {
-    for fact in &FACTS {
+    for fact in FACTS {
         getter("Targets", fact.name, "Column", fact.doc).set_into_module(api, |targets: &mut Targets| Column {
             values: (fact.read)(&targets.question, &targets.question.targets),
             members: targets.members.clone(),
