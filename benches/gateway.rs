@@ -10,7 +10,7 @@ use http::{HeaderMap, Method};
 use serde_json::{Value, json};
 use shunter::config::{Config, Connector, Engine, Files, PoolConfig, Role, WorkerConfig};
 use shunter::engine::{Plan, hygiene};
-use shunter::fleet::{PrefixIndex, Worker};
+use shunter::fleet::{Job, PrefixIndex, Worker};
 use shunter::policy::Policy;
 use shunter::request::{Prompt, Request, Route};
 use shunter::scheduler::{Decision, Pool, PoolState};
@@ -109,16 +109,14 @@ fn pool(policy: &str, roles: impl Iterator<Item = Option<Role>>, dp_size: u16) -
     Pool::new("bench", (&config, &stated), policy, (1..).zip(roles).map(worker).collect(), PoolState::default())
 }
 
-/// Both sides end with bytes that are ready to write. Ours makes two legs, and the round trip only one.
+/// Both sides end with one leg's bytes, ready to write.
 fn compare_with_round_trip(name: &str, route: &'static Route, body: &Bytes) {
     let pool = pool("round_robin", [Role::Prefill, Role::Decode].map(Some).into_iter(), 1);
     let parse = || Request::parse(route, HeaderMap::new(), body.clone(), None).unwrap();
     let ours = time(|| {
         let request = parse();
         let plan = Plan::new(&request, true, Connector::Nixl, Some(&pool.targets[0]), &pool.targets[1]).unwrap();
-        for leg in plan.prefill.iter().chain([&plan.main]) {
-            black_box(leg.edits.apply(&request.body, |name| hygiene::strips_field(name, true)));
-        }
+        black_box(plan.main.edits.apply(&request.body, |name| hygiene::strips_field(name, true)));
     });
     let round_trip = time(|| {
         let mut value: Value = serde_json::from_slice(body).unwrap();
@@ -164,7 +162,13 @@ fn indexing() -> f64 {
 /// With every target too busy, so that nobody leaves.
 fn queue_pass(waiters: usize) -> f64 {
     let (pool, chats) = (pool("cache_aware", std::iter::once(None), 8), hashed_chats(64, 16_000));
-    pool.state.fleet.loads.lock().slots.iter_mut().for_each(|load| load.outside.tokens = 1e6);
+    pool.state
+        .fleet
+        .loads
+        .lock()
+        .slots
+        .iter_mut()
+        .for_each(|load| load.backlog.push(Job { id: 0, tokens: 1e6, visible: true }, 0.0, 1.0));
     let wait = |chat: &Arc<Request>| pool.wait(pool.demand(chat.clone(), 0.0), 0.0, Box::new(|_| unreachable!()));
     let _tickets: Vec<_> = chats.iter().cycle().take(waiters).map(wait).collect();
     pool.pass(0.0);

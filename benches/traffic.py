@@ -16,7 +16,7 @@ BLOCK_TOKENS = 512
 
 @dataclass
 class Shape:
-    """Sessions of turns, each of which adds to the last. Lengths are medians, in tokens."""
+    """Sessions of turns, each adding to the last. Lengths are medians, in tokens."""
 
     sessions_per_s: float
     system_prompts: int
@@ -35,13 +35,19 @@ SHAPES = {
 }
 
 
-def requests(shape: Shape, seconds: float, rng: random.Random) -> Iterator[tuple[float, int, int, list[int]]]:
+def requests(
+    shape: Shape, seconds: float, rng: random.Random
+) -> Iterator[tuple[float, int, int, list[int]]]:
     system_blocks = shape.system_tokens // BLOCK_TOKENS
     fresh_ids = itertools.count(shape.system_prompts * system_blocks)
     start = 0.0
     while (start := start + rng.expovariate(shape.sessions_per_s)) < seconds:
         first_id = rng.randrange(shape.system_prompts) * system_blocks
-        ids, tokens, at = list(range(first_id, first_id + system_blocks)), shape.system_tokens, start
+        ids, tokens, at = (
+            list(range(first_id, first_id + system_blocks)),
+            shape.system_tokens,
+            start,
+        )
         for _ in range(rng.randint(1, 2 * shape.turns - 1)):
             tokens += 1 + int(shape.turn_tokens * rng.lognormvariate(0, 0.9))
             output = 1 + int(shape.output_tokens * rng.lognormvariate(0, 0.7))
@@ -58,8 +64,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=900)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    for at, tokens, output, ids in sorted(requests(SHAPES[args.shape], args.seconds, random.Random(args.seed))):
-        line = {"timestamp": round(at * 1000), "input_length": tokens, "output_length": output, "hash_ids": ids}
+    for at, tokens, output, ids in sorted(
+        requests(SHAPES[args.shape], args.seconds, random.Random(args.seed))
+    ):
+        line = {
+            "timestamp": round(at * 1000),
+            "input_length": tokens,
+            "output_length": output,
+            "hash_ids": ids,
+        }
         print(json.dumps(line))
 
 

@@ -22,20 +22,20 @@ pub(super) fn bootstrap(request: &Request, prefill: &Target, legs: [&mut Edits; 
     // stays far below 2^63.
     let ranks = u64::from(worker.dp_size);
     let room = fastrand::u64(1..(1 << 62) / ranks) * ranks + u64::from(prefill.local);
-    for edits in legs {
-        if let Some(size) = batch {
-            edits.set("bootstrap_host", vec![host; size]);
-            edits.set("bootstrap_port", vec![worker.bootstrap_port; size]);
-            edits.set("bootstrap_room", Vec::from_iter((0..size as u64).map(|item| room + item * ranks)));
-        } else {
-            edits.set("bootstrap_host", host);
-            edits.set("bootstrap_port", worker.bootstrap_port);
-            edits.set("bootstrap_room", room);
-        }
-        if let Some(rank) = prefill.rank_for_worker(request.rank.is_some()) {
-            edits.set("disagg_prefill_dp_rank", rank);
-        }
+    let mut edits = Edits::default();
+    if let Some(size) = batch {
+        edits.set("bootstrap_host", vec![host; size]);
+        edits.set("bootstrap_port", vec![worker.bootstrap_port; size]);
+        edits.set("bootstrap_room", Vec::from_iter((0..size as u64).map(|item| room + item * ranks)));
+    } else {
+        edits.set("bootstrap_host", host);
+        edits.set("bootstrap_port", worker.bootstrap_port);
+        edits.set("bootstrap_room", room);
     }
+    if let Some(rank) = prefill.rank_for_worker(request.rank.is_some()) {
+        edits.set("disagg_prefill_dp_rank", rank);
+    }
+    legs.into_iter().for_each(|leg| leg.extend(&edits));
     Ok(())
 }
 

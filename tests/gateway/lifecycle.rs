@@ -20,20 +20,6 @@ async fn one_worker() -> (Engine, Gateway) {
     (engine, gateway)
 }
 
-/// Both ends of a stream that has had one event.
-async fn open_stream(engine: &Engine, request: Request) -> (Call, Stream) {
-    engine.once(Act::Step);
-    let begin = async {
-        let mut call = engine.call().await;
-        call.begin().await;
-        call.event("1").await;
-        call
-    };
-    let (call, mut stream) = tokio::join!(begin, request.stream());
-    assert_eq!(stream.event().await, "1");
-    (call, stream)
-}
-
 async fn finish((mut call, stream): (Call, Stream)) {
     call.finish().await;
     assert_eq!(stream.rest().await.ok().events(), ["[DONE]"]);
@@ -110,8 +96,8 @@ async fn idle_connections_do_not_hold_up_a_stop() {
 #[tokio::test]
 async fn a_stop_refuses_new_work_and_finishes_open_streams() {
     let (engine, mut gateway) = one_worker().await;
-    let http1 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
-    let http2 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi")).http2()).await;
+    let http1 = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;
+    let http2 = engine.streaming(gateway.post(CHAT, streamed_chat("hi")).http2()).await;
     gateway.signal(Signal::TERM);
     eventually("/ready is off", async || gateway.get("/ready").send().await.status == 503).await;
     gateway.get("/health").send().await.ok();
@@ -139,7 +125,7 @@ async fn a_stop_waits_for_an_http2_answer_to_leave_the_process() {
 async fn a_stop_cuts_what_outlasts_the_limit() {
     let engine = Engine::generic().start().await;
     let mut gateway = Gateway::start(&(pool("main", "round_robin", &[&engine]) + "[timeouts]\ndrain = '50ms'")).await;
-    let (_call, stream) = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    let (_call, stream) = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;
     gateway.signal(Signal::TERM);
     assert!(stream.rest().await.is_cut);
     assert!(gateway.exit().await.success());
@@ -149,8 +135,8 @@ async fn a_stop_cuts_what_outlasts_the_limit() {
 #[tokio::test]
 async fn upgrades_under_load_fail_no_request() {
     let (engine, mut gateway) = one_worker().await;
-    let http1 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
-    let http2 = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi")).http2()).await;
+    let http1 = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;
+    let http2 = engine.streaming(gateway.post(CHAT, streamed_chat("hi")).http2()).await;
     let is_done = Arc::new(AtomicBool::new(false));
     let clients = [(); 4].map(|()| {
         let (address, is_done) = (gateway.address.clone(), is_done.clone());
@@ -185,7 +171,7 @@ async fn upgrades_under_load_fail_no_request() {
 #[tokio::test]
 async fn a_replaced_process_answers_each_of_its_connections_once_more() {
     let (engine, mut gateway) = one_worker().await;
-    let stream = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    let stream = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;
     let (fresh, mut kept) = (gateway.raw().await, gateway.raw().await);
     kept.send(HEALTH).await;
     kept.until("alive\"}").await;
@@ -214,7 +200,7 @@ async fn a_failed_upgrade_leaves_the_old_process_serving() {
 #[tokio::test]
 async fn a_stopped_successor_outlasts_the_streams_of_the_process_before() {
     let (engine, mut gateway) = one_worker().await;
-    let stream = open_stream(&engine, gateway.post(CHAT, streamed_chat("hi"))).await;
+    let stream = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;
     let successor = Successor::of(gateway.pid(), &gateway).await;
     signal(successor.0, Signal::TERM);
     eventually("the port closes", async || TcpStream::connect(&gateway.address).await.is_err()).await;

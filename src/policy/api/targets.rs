@@ -55,13 +55,17 @@ impl Targets {
 
     /// The member with the lowest score. Among equals it is the one chosen longest ago, so ties spread evenly.
     pub fn lowest(&self, score: impl Fn(usize) -> f64) -> Option<Chosen> {
-        let positions = self.members.iter().map(|position| *position as usize);
-        let lowest =
-            positions.clone().map(&score).fold(f64::INFINITY, |low, score| if score < low { score } else { low });
-        let equals = positions.filter(|position| score(*position) == lowest || lowest == f64::INFINITY);
         let loads = self.question.fleet.loads.lock();
-        let oldest = equals.min_by_key(|position| loads.slots[self.question.targets[*position].slot].last_pick);
-        Some(self.chosen(oldest? as u32))
+        let (mut lowest, mut chosen) = ((f64::INFINITY, u64::MAX), None);
+        for &position in &*self.members {
+            // `min` reads a score that is not a number as the worst.
+            let score = score(position as usize).min(f64::INFINITY);
+            let last_pick = || loads.slots[self.question.targets[position as usize].slot].last_pick;
+            if score <= lowest.0 && (score, last_pick()) < lowest {
+                (lowest, chosen) = ((score, last_pick()), Some(position));
+            }
+        }
+        chosen.map(|position| self.chosen(position))
     }
 
     fn chosen(&self, position: u32) -> Chosen {

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Installs what the tests of the live page and the metrics need.
+# Installs the Debian packages for the build, the other installers, and the tests of the page, metrics and package.
 set -euo pipefail
 
-packages=(chromium chromium-driver prometheus)
+packages=(build-essential curl unzip chromium chromium-driver prometheus dpkg-dev man-db procps systemd)
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update
     DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${packages[@]}"
