@@ -2,7 +2,7 @@
 // Every quantity is in prompt tokens, so the numbers suit engines of any speed.
 
 // A token that is prefilled again delays later requests as well as this one.
-const MISS_WEIGHT = param("miss_weight", 3.5);
+const MISS_WEIGHT = param("miss_weight", 3);
 // Each running request slows the others a little.
 const REQUEST_TOKENS = param("request_tokens", 100);
 // A request waits here until its target has only this much left to prefill. An engine's own queue is first come,
@@ -26,7 +26,9 @@ fn pick(req, targets) {
     let wait = targets.queued_tokens + targets.held_tokens + TURN_TOKENS * targets.turn;
     let best = targets.min_by(wait + REQUEST_TOKENS * targets.inflight - MISS_WEIGHT * saved);
 
-    let is_busy = best.queued_tokens > HOLD_ABOVE || (req.gap_tokens < BURST_GAP && gives_way(req, targets, best));
+    // A prompt with next to nothing to prefill would be first in line anyway, and only waits if others already do.
+    let is_busy = (best.queued_tokens > HOLD_ABOVE && best.uncached_tokens + best.held_tokens > HOLD_ABOVE)
+        || (req.gap_tokens < BURST_GAP && gives_way(req, targets, best));
     // Holding does not help where others fill the engine's queue, or where one URL may hide a whole cluster.
     if (is_busy && best.outside_tokens == 0 && best.engine != "openai") || req.waited_ms < TURN_MS * best.turn {
         return hold(best.uncached_tokens + AGEING * req.arrival_tokens);
@@ -34,11 +36,11 @@ fn pick(req, targets) {
     best
 }
 
-// With few targets free, a long prompt lets the rest of its burst choose first, for at most 5% of its own prefill.
+// While targets fill up, a long prompt lets the rest of its burst choose first, for at most 5% of its own prefill.
 fn gives_way(req, targets, best) {
     let patience = min(best.uncached_tokens / 20, 1000);
     patience > 50 && req.waited_tokens < patience
-        && (targets.queued_tokens <= HOLD_ABOVE).count() <= min(0.75 * targets.len(), 16.0)
+        && (targets.queued_tokens <= HOLD_ABOVE).count() <= min(0.9 * targets.len(), 16.0)
 }
 
 // A decoding step reads every running request's context, and has a cost for each request besides.
