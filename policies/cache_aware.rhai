@@ -2,7 +2,7 @@
 // Every quantity is in prompt tokens, so the numbers suit engines of any speed.
 
 // A token that is prefilled again delays later requests as well as this one.
-const MISS_WEIGHT = param("miss_weight", 3);
+const MISS_WEIGHT = param("miss_weight", 3.5);
 // Each running request slows the others a little.
 const REQUEST_TOKENS = param("request_tokens", 100);
 // A request waits here until its target has only this much left to prefill. An engine's own queue is first come,
