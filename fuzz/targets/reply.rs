@@ -22,7 +22,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert_eq!(decode(reply, piece), decode(reply, usize::MAX));
 
     let mut watcher = Watcher::new(Kind::Responses, true, true);
-    assert!(reply.chunks(piece).filter_map(|piece| watcher.observe(piece)).count() <= 1);
+    let ids = reply.chunks(piece).filter_map(|piece| {
+        watcher.observe(piece);
+        watcher.id.take()
+    });
+    assert!(ids.count() <= 1);
 
     assert!(failure_within(reply).is_none_or(|failure| failure.status.as_u16() >= 400));
     let logprobs = PromptLogprobs::from_reply(reply);

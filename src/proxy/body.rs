@@ -102,7 +102,7 @@ async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
     let (mut body, mut joined) = (Counted::default(), Vec::new());
     while !session.is_body_done() || (hidden > 0 && joined.len() < size) {
         let count = if session.is_body_done() {
-            joined.reserve_exact(size - joined.len());
+            joined.reserve_exact(size + 1 - joined.len());
             let reading = tokio::time::timeout(config.timeouts.client.0, Tap::read_hidden(session, &mut joined));
             Some(reading.await.map_err(|_| too_slow())?).filter(|count| *count > 0).ok_or(Stop::ClientLeft)?
         } else {
@@ -112,7 +112,7 @@ async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
                 body.bytes = piece;
                 return Ok(Bytes::from_owner(body));
             }
-            joined.reserve(size.saturating_sub(joined.len()));
+            joined.reserve((size + 1).saturating_sub(joined.len()));
             joined.extend_from_slice(&piece);
             piece.len()
         };

@@ -1,4 +1,4 @@
-//! Passes an answer on as it arrives. Nothing more is read until the client has taken the last piece.
+//! Gives the client an answer, and keeps the request's record of how that went.
 
 use std::time::Duration;
 
@@ -6,17 +6,16 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderValue, StatusCode, Version};
 use pingora_proxy::Session;
-use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::exchange::blame;
-use super::legs::{Answer, worker_failed, worker_timed_out};
-use super::respond::client_left;
-use super::watcher::Watcher;
+use super::flow::{Break, Flow};
+use super::legs::Answer;
+use super::outlet::Chunked;
 use super::{Context, Proxy, Stop, headers};
-use crate::clock::{self, Seconds};
-use crate::error::Refusal;
+use crate::clock;
 use crate::fleet::Lease;
-use crate::request::{Kind, Route};
+use crate::request::Route;
 
 impl Proxy {
     pub(super) async fn relay(
@@ -26,108 +25,60 @@ impl Proxy {
         mut answer: Answer,
         route: &Route,
     ) -> Result<(), Stop> {
-        write_head(session, context, &mut answer).await?;
-        let (is_stream, is_good) = (answer.reply.is_event_stream, answer.lease.is_some());
-        let kind = if is_good { route.kind } else { Kind::Utility };
-        let mut watcher = Watcher::new(kind, is_stream, answer.reply.ends_by_closing());
-        let idle = context.settings.config.timeouts.idle.as_seconds();
-        let mut due = answer.deadline.max(if is_good { 0.0 } else { clock::now() + idle });
-        // One timer serves the whole answer. It is only moved when it fires, so a token costs it nothing.
-        let mut timer = std::pin::pin!(tokio::time::sleep(until(due, idle)));
-        let (mut last_token, mut partial_line) = (None, Vec::new());
-
-        let refusal = loop {
-            let piece = tokio::select! {
-                biased;
-                piece = answer.reply.next() => piece,
-                stop = client_left(session) => return Err(stop),
-                prefill = async { answer.prefill.as_mut().expect("still running").await }, if answer.prefill.is_some() => {
-                    answer.prefill = None;
-                    let Ok(Err(failure)) = prefill else { continue };
-                    let fleets = answer.lease.iter().map(Lease::fleet).filter(|_| failure.is_retryable());
-                    fleets.zip(&failure.targets).for_each(|(fleet, target)| blame(fleet, target, context, "prefill failed"));
-                    drop(answer);
-                    return Err(cut(session, is_stream && watcher.is_between_events(), failure.refusal()).await);
-                }
-                () = &mut timer => {
-                    if clock::now() >= due {
-                        break worker_timed_out();
-                    }
-                    timer.as_mut().reset(Instant::now() + until(due, idle));
-                    continue;
-                }
+        let is_chunked = write_head(session, context, &mut answer).await?;
+        let mut flow = Flow::new(answer, route.kind, context);
+        loop {
+            let outcome;
+            if let Some(mut outlet) = is_chunked.then(|| Chunked::borrow(session)).flatten() {
+                // In this task, each token would wake a dozen nested futures whose memory has long left the cache.
+                let task = tokio::spawn(async move { (flow.run(&mut outlet).await, flow, outlet) });
+                (outcome, flow, outlet) = AbortOnDropHandle::new(task).await.map_err(|_| Stop::ClientLeft)?;
+                outlet.give_back(session);
+            } else {
+                outcome = flow.run(session).await;
+            }
+            let outcome = outcome.map(|piece| self.take_note(context, &mut flow, piece));
+            (context.record.first_token, context.record.pieces) = (flow.first_token, flow.pieces);
+            let (piece, is_last) = match outcome {
+                Ok(piece) => (piece, flow.is_over()),
+                Err(cause) => return Err(Box::pin(cut(session, context, flow, cause)).await),
             };
-            let mut piece = match piece {
-                Ok(piece) => piece,
-                Err(error) => break worker_failed(error),
-            };
-            let (now, is_last) = (clock::now(), answer.reply.remaining() == Some(0));
-            watcher.observe(&piece).into_iter().for_each(|id| self.stored.remember(id, context));
-            if is_last && watcher.awaits_done {
-                break worker_failed("it closed the stream before the end");
-            }
-            if let Some((status, lease)) = watcher.error.and_then(|status| Some((status, answer.lease.take()?))) {
-                // The client gets the worker's own event. The target must not look quick for having failed.
-                note_error(context, &lease, status);
-            }
-            if watcher.has_token || is_last {
-                due = now + idle;
-                answer.lease.iter_mut().for_each(|lease| lease.first_token(now));
-            }
-            if watcher.has_token && is_stream && answer.lease.is_some() && !piece.is_empty() {
-                time_token(context, last_token.replace(now), now);
-            }
-            if let Some(logprobs) = &answer.logprobs {
-                partial_line.extend_from_slice(&piece);
-                let whole = if is_last {
-                    partial_line.len()
-                } else {
-                    memchr::memrchr(b'\n', &partial_line).map_or(0, |at| at + 1)
-                };
-                piece = logprobs.merge(partial_line.drain(..whole).as_slice(), true);
-            }
-            if is_last {
-                // Before the client sees the end, so that its next request finds this one gone.
-                finish(context, &mut answer, &watcher, now);
-            }
             if is_last || !piece.is_empty() {
                 session.downstream_session.write_response_body(piece, is_last).await.map_err(|_| Stop::ClientLeft)?;
             }
             if is_last {
                 return Ok(());
             }
-        };
-        answer.lease.iter().for_each(|lease| blame(lease.fleet(), lease.target(), context, &refusal.message));
-        drop(answer);
-        Err(cut(session, is_stream && watcher.is_between_events(), refusal).await)
+        }
+    }
+
+    /// Before the client sees the piece, so that its next request finds the id known, or this request gone.
+    fn take_note(&self, context: &mut Context, flow: &mut Flow, piece: Bytes) -> Bytes {
+        flow.watcher.id.take().into_iter().for_each(|id| self.stored.remember(id, context));
+        if let Some((status, lease)) = flow.watcher.error.take().and_then(|at| Some((at, flow.answer.lease.take()?))) {
+            // The client gets the worker's own event. The target must not look quick for having failed.
+            note_error(context, &lease, status);
+        }
+        let piece = flow.accept(piece);
+        if flow.is_over() {
+            finish(context, flow);
+        }
+        piece
     }
 }
 
-async fn write_head(session: &mut Session, context: &mut Context, answer: &mut Answer) -> Result<(), Stop> {
+/// Says whether the body is to be chunked.
+async fn write_head(session: &mut Session, context: &mut Context, answer: &mut Answer) -> Result<bool, Stop> {
     let mut head = answer.reply.head.take().expect("an answer is relayed once");
-    match answer.reply.remaining().filter(|_| answer.logprobs.is_none()) {
-        Some(length) => headers::set(&mut head, CONTENT_LENGTH, length.into()),
-        None if session.req_header().version == Version::HTTP_11 => {
-            headers::set(&mut head, TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-        }
-        None => {}
+    let length = answer.reply.remaining().filter(|_| answer.logprobs.is_none());
+    let is_chunked = length.is_none() && session.req_header().version == Version::HTTP_11;
+    length.inspect(|length| headers::set(&mut head, CONTENT_LENGTH, (*length).into()));
+    if is_chunked {
+        headers::set(&mut head, TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
     headers::for_client(&mut head, context);
-    session.downstream_session.write_response_header(head).await.map_err(|_| Stop::ClientLeft)
-}
-
-fn until(due: Seconds, at_most: Seconds) -> Duration {
-    Duration::from_secs_f64((due - clock::now()).clamp(0.0, at_most))
-}
-
-fn time_token(context: &mut Context, previous: Option<Seconds>, now: Seconds) {
-    let (record, Some(pool)) = (&context.record, &context.record.pool) else { return };
-    match previous {
-        Some(previous) => pool.metrics.token_gap.observe(now - previous),
-        None => pool.metrics.first_token.observe(now - record.started),
-    }
-    context.record.first_token.get_or_insert(now);
-    context.record.pieces += 1;
+    session.downstream_session.write_response_header(head).await.map_err(|_| Stop::ClientLeft)?;
+    Ok(is_chunked)
 }
 
 fn note_error(context: &mut Context, lease: &Lease, status: u16) {
@@ -138,18 +89,34 @@ fn note_error(context: &mut Context, lease: &Lease, status: u16) {
     }
 }
 
-fn finish(context: &mut Context, answer: &mut Answer, watcher: &Watcher, now: Seconds) {
+fn finish(context: &mut Context, Flow { answer, watcher, .. }: &mut Flow) {
     context.record.usage = watcher.usage();
     context.client.release();
-    answer.lease.take().into_iter().for_each(|lease| lease.complete(now, context.record.usage.output.unwrap_or(1)));
+    let output = context.record.usage.output.unwrap_or(1);
+    answer.lease.take().into_iter().for_each(|lease| lease.complete(clock::now(), output));
     if let Some(prefill) = answer.prefill.take() {
         // Its cache has arrived, so its own reply is moments away. Letting it end keeps the connection.
         tokio::spawn(tokio::time::timeout(Duration::from_secs(5), prefill));
     }
 }
 
-/// Tells a stream's reader why it ends, unless that would complete half an event.
-async fn cut(session: &mut Session, can_explain: bool, refusal: Refusal) -> Stop {
+/// Blames whoever broke the answer, and tells a stream's reader why it ends, unless that would complete half an event.
+async fn cut(session: &mut Session, context: &Context, flow: Flow, cause: Break) -> Stop {
+    let lease = flow.answer.lease.as_ref();
+    let refusal = match cause {
+        Break::ClientLeft => return Stop::ClientLeft,
+        Break::Worker(refusal) => {
+            lease.inspect(|lease| blame(lease.fleet(), lease.target(), context, &refusal.message));
+            refusal
+        }
+        Break::Prefill(failure) => {
+            let blamed = lease.filter(|_| failure.is_retryable()).zip(failure.targets.first());
+            blamed.inspect(|(lease, target)| blame(lease.fleet(), target, context, "prefill failed"));
+            failure.refusal()
+        }
+    };
+    let can_explain = flow.answer.reply.is_event_stream && flow.watcher.is_between_events();
+    drop(flow);
     if can_explain {
         let event = Bytes::from(format!("event: error\ndata: {}\n\n", refusal.to_json()));
         _ = session.downstream_session.write_response_body(event, false).await;

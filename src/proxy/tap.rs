@@ -57,9 +57,24 @@ impl Tap {
     }
 
     /// Appends more of the hidden part to `body`, and says how much. Nothing means that the client has left.
-    pub async fn read_hidden(session: &Session, body: &mut Vec<u8>) -> usize {
-        let Some(tap) = Self::of(session).filter(|tap| tap.0.lock().hidden > 0) else { return 0 };
-        std::future::poll_fn(|context| tap.0.lock().poll_hidden(context, &mut *body)).await.unwrap_or(0)
+    ///
+    /// With room for a byte too many, the last read is a short one, which spares a system call to find the socket empty.
+    pub async fn read_hidden(session: &mut Session, body: &mut Vec<u8>) -> usize {
+        let Some(tap) = Self::of(session) else { return 0 };
+        let hidden @ 1.. = tap.0.lock().hidden else { return 0 };
+        let count = std::future::poll_fn(|context| tap.0.lock().poll_hidden(context, (&mut *body).limit(hidden + 1)));
+        let count = count.await.unwrap_or(0);
+        if count > hidden {
+            // As with any byte after a body, closing after this answer tells the client to send the rest again.
+            body.pop();
+            session.set_keepalive(None);
+        }
+        count.min(hidden)
+    }
+
+    /// Puts `stream` in the place of the connection, and gives that. HTTP/2 has none to give.
+    pub fn swap(session: &Session, stream: Stream) -> Option<Stream> {
+        Some(std::mem::replace(&mut Self::of(session)?.0.lock().stream, stream))
     }
 
     fn of(session: &Session) -> Option<&Self> {
@@ -72,9 +87,9 @@ impl Tap {
 }
 
 impl Tapped {
-    fn poll_hidden(&mut self, context: &mut Context, into: impl BufMut) -> Poll<io::Result<usize>> {
-        let count = ready!(pin!(self.stream.read_buf(&mut into.limit(self.hidden))).poll(context))?;
-        self.hidden -= count;
+    fn poll_hidden(&mut self, context: &mut Context, mut into: impl BufMut) -> Poll<io::Result<usize>> {
+        let count = ready!(pin!(self.stream.read_buf(&mut into)).poll(context))?;
+        self.hidden = self.hidden.saturating_sub(count);
         Poll::Ready(Ok(count))
     }
 }
@@ -83,7 +98,9 @@ impl AsyncRead for Tap {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let tapped = self.get_mut().0.get_mut();
         // What is left of a refused body must not be taken for the next request.
-        while tapped.hidden > 0 && ready!(tapped.poll_hidden(context, Vec::with_capacity(16 * 1024)))? > 0 {}
+        while let hidden @ 1.. = tapped.hidden
+            && ready!(tapped.poll_hidden(context, Vec::with_capacity(16 * 1024).limit(hidden)))? > 0
+        {}
         let before = buffer.filled().len();
         ready!(Pin::new(&mut tapped.stream).poll_read(context, buffer))?;
         tapped.read += buffer.filled().len() - before;

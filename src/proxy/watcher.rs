@@ -29,6 +29,8 @@ pub struct Watcher {
     pub awaits_done: bool,
     /// The status of an error that the worker has reported within its stream.
     pub error: Option<u16>,
+    /// A response's id, which is found once.
+    pub id: Option<String>,
     /// The last two bytes, line ends apart from `\r`.
     ending: [u8; 2],
     /// The end of the last piece, if that was within a line.
@@ -46,6 +48,7 @@ impl Watcher {
             has_token: !(is_stream && matches!(kind, Kind::Responses | Kind::Messages)),
             awaits_done: is_stream && ends_by_closing && matches!(kind, Kind::Chat | Kind::Completion | Kind::Generate),
             error: None,
+            id: None,
             ending: *b"\n\n",
             tail: Vec::new(),
             start: (kind == Kind::Responses).then(Vec::new),
@@ -66,8 +69,7 @@ impl Watcher {
         self.ending == *b"\n\n"
     }
 
-    /// Gives a response's id, once.
-    pub fn observe(&mut self, piece: &[u8]) -> Option<String> {
+    pub fn observe(&mut self, piece: &[u8]) {
         let mut seam = std::mem::take(&mut self.tail);
         if !seam.is_empty() {
             seam.extend_from_slice(&piece[..piece.len().min(SEAM)]);
@@ -81,7 +83,7 @@ impl Watcher {
         for byte in piece[piece.len().saturating_sub(4)..].iter().filter(|byte| **byte != b'\r') {
             self.ending = [self.ending[1], *byte];
         }
-        self.response_id(piece)
+        self.id = self.response_id(piece);
     }
 
     fn search(&mut self, text: &[u8]) {
@@ -159,7 +161,8 @@ mod tests {
             for read in cut(&wire, random) {
                 buffer.extend_from_slice(read);
                 let piece = framing.decode(&mut buffer).unwrap();
-                ids.extend(watcher.observe(&piece));
+                watcher.observe(&piece);
+                ids.extend(watcher.id.take());
                 body.extend(piece);
                 assert_eq!(watcher.has_token, memmem::find(&body, b"delta").is_some(), "seed {seed}");
             }

@@ -1,0 +1,78 @@
+//! Where an answer's pieces go: to Pingora's session, or straight into the connection under it.
+
+use std::io::{self, Cursor, Write};
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use pingora::protocols::Stream;
+use pingora_proxy::Session;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::Tap;
+use super::respond::client_left;
+
+pub trait Outlet {
+    /// Says whether the client took it.
+    fn write(&mut self, piece: Bytes) -> impl Future<Output = bool> + Send;
+
+    /// Ends when the client goes away. Safe to cancel.
+    fn closed(&mut self) -> impl Future<Output = ()> + Send;
+}
+
+impl Outlet for Session {
+    async fn write(&mut self, piece: Bytes) -> bool {
+        self.downstream_session.write_response_body(piece, false).await.is_ok()
+    }
+
+    async fn closed(&mut self) {
+        client_left(self).await;
+    }
+}
+
+/// An HTTP/1 connection in the middle of a chunked answer, borrowed from its session so that it can move to a task.
+pub struct Chunked {
+    stream: Stream,
+    patience: Duration,
+    has_stray_bytes: bool,
+}
+
+impl Chunked {
+    pub fn borrow(session: &Session) -> Option<Self> {
+        let patience = session.get_write_timeout()?;
+        Some(Self { stream: Tap::swap(session, Box::new(Cursor::new(Vec::new())))?, patience, has_stray_bytes: false })
+    }
+
+    pub fn give_back(self, session: &mut Session) {
+        Tap::swap(session, self.stream);
+        if self.has_stray_bytes {
+            session.set_keepalive(None);
+        }
+    }
+
+    async fn write_chunk(stream: &mut Stream, piece: Bytes) -> io::Result<()> {
+        let mut size = Cursor::new([0; 18]);
+        write!(size, "{:x}\r\n", piece.len())?;
+        let size = &size.get_ref()[..size.position() as usize];
+        stream.write_all_buf(&mut Buf::chain(size, piece).chain(&b"\r\n"[..])).await?;
+        stream.flush().await
+    }
+}
+
+impl Outlet for Chunked {
+    async fn write(&mut self, piece: Bytes) -> bool {
+        let mut writing = pin!(Self::write_chunk(&mut self.stream, piece));
+        // Nearly every write ends at once, and needs no timer.
+        match futures::poll!(&mut writing) {
+            Poll::Ready(written) => written.is_ok(),
+            Poll::Pending => matches!(tokio::time::timeout(self.patience, writing).await, Ok(Ok(()))),
+        }
+    }
+
+    async fn closed(&mut self) {
+        while self.stream.read_u8().await.is_ok() {
+            self.has_stray_bytes = true;
+        }
+    }
+}
