@@ -63,6 +63,7 @@ impl Object {
     }
 
     /// Like the engines, reads the last of duplicate keys and takes `null` as absent.
+    #[inline]
     pub fn get(&self, key: &str) -> Option<Value<'_>> {
         let field = self.fields.iter().rfind(|field| self.name(field) == key.as_bytes())?;
         Some(Value(&self.text[field.value.clone()])).filter(|value| value.0 != b"null")
@@ -77,6 +78,7 @@ impl Object {
         self.fields.iter().map(|field| (self.name(field), Value(&self.text[field.value.clone()])))
     }
 
+    #[inline]
     fn name<'a>(&'a self, field: &'a Field) -> &'a [u8] {
         field.unescaped.as_ref().map_or(&self.text[field.key.start + 1..field.key.end - 1], |name| name.as_bytes())
     }

@@ -8,7 +8,7 @@ use super::Object;
 #[derive(Clone, Default)]
 pub struct Edits {
     /// Every spelling and repeat of these goes.
-    removed: SmallVec<[&'static str; 8]>,
+    removed: SmallVec<[&'static str; 5]>,
     /// `,"key":value` for each new field.
     added: Vec<u8>,
 }
@@ -24,9 +24,10 @@ impl Edits {
     }
 
     /// Sets a field to text that is already JSON.
+    #[inline]
     pub fn set_text(&mut self, key: &'static str, json: &[u8]) {
         self.remove(key);
-        self.added.reserve(192);
+        self.added.reserve(192_usize.saturating_sub(self.added.len()));
         for part in [b",\"", key.as_bytes(), b"\":", json] {
             self.added.extend_from_slice(part);
         }

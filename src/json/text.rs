@@ -6,48 +6,51 @@ pub fn unescape(inside: &[u8]) -> Cow<'_, str> {
     if !inside.contains(&b'\\') {
         return String::from_utf8_lossy(inside);
     }
-    let mut plain = Vec::with_capacity(inside.len());
-    decode(inside, &mut plain, |_| false);
-    String::from_utf8_lossy(&plain).into_owned().into()
+    String::from_utf8_lossy(decode(inside, &mut Vec::new(), |_| false)).into_owned().into()
 }
 
-/// Appends the string as most encoders spell it: UTF-8, with only the escapes that JSON demands.
-pub fn respell(inside: &[u8], out: &mut Vec<u8>) {
-    decode(inside, out, |c| c < ' ' || c == '"' || c == '\\');
+/// The string as most encoders spell it: UTF-8, with only the escapes that JSON demands.
+pub fn respell<'a>(inside: &[u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
+    decode(inside, scratch, |c| c < ' ' || c == '"' || c == '\\')
 }
 
 #[inline(always)]
-fn decode(mut rest: &[u8], out: &mut Vec<u8>, stays_escaped: impl Fn(char) -> bool) {
+fn decode<'a>(mut rest: &[u8], scratch: &'a mut Vec<u8>, stays_escaped: impl Fn(char) -> bool) -> &'a [u8] {
+    // No character is longer than its escape.
+    scratch.resize(scratch.len().max(rest.len()), 0);
+    let (out, mut end) = (&mut scratch[..], 0);
     while let [first, ..] = rest {
-        if *first != b'\\' {
-            let (plain, after) = rest.split_at(memchr::memchr(b'\\', rest).unwrap_or(rest.len()));
-            out.extend_from_slice(plain);
-            rest = after;
-            continue;
-        }
-        let (c, length) = escape(rest);
-        if stays_escaped(c) {
-            out.extend_from_slice(&rest[..length]);
-        } else {
-            // A copy of fixed size is one store; the surplus is cut off again.
-            let mut bytes = [0; 4];
-            let end = out.len() + c.encode_utf8(&mut bytes).len();
-            out.extend_from_slice(&bytes);
-            out.truncate(end);
-        }
-        rest = &rest[length..];
+        let (read, written) = match (*first == b'\\').then(|| escape(rest)) {
+            Some(('\u{800}'..'\u{fffd}', _)) => three_byte_run(rest, &mut out[end..]),
+            Some((c, length)) if !stays_escaped(c) => (length, c.encode_utf8(&mut out[end..]).len()),
+            kept => {
+                let length =
+                    kept.map(|(_, length)| length).or_else(|| memchr::memchr(b'\\', rest)).unwrap_or(rest.len());
+                out[end..end + length].copy_from_slice(&rest[..length]);
+                (length, length)
+            }
+        };
+        (rest, end) = (&rest[read..], end + written);
     }
+    &out[..end]
+}
+
+/// Most Asian text is escape after escape of this kind. Says how many bytes it read and wrote.
+fn three_byte_run(text: &[u8], out: &mut [u8]) -> (usize, usize) {
+    let mut count = 0;
+    for (escape, utf8) in text.as_chunks::<6>().0.iter().zip(out.as_chunks_mut().0) {
+        let Some(code @ (0x800..0xd800 | 0xe000..)) = code_unit(escape) else { break };
+        *utf8 = [0xe0 | code >> 12, 0x80 | code >> 6 & 0x3f, 0x80 | code & 0x3f].map(|byte| byte as u8);
+        count += 1;
+    }
+    (6 * count, 3 * count)
 }
 
 /// The character that the escape at the start of `text` stands for, and the escape's length.
 #[inline(always)]
 fn escape(text: &[u8]) -> (char, usize) {
-    let unit = |at: usize| {
-        let hex = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
-        Some(hex.iter().fold(0, |unit, digit| unit << 4 | u32::from((digit & 0xf) + 9 * (digit >> 6))))
-    };
-    let (code, length) = match (text[1], unit(0)) {
-        (_, Some(high @ 0xd800..0xdc00)) => match unit(6) {
+    let (code, length) = match (text[1], code_unit(text)) {
+        (_, Some(high @ 0xd800..0xdc00)) => match code_unit(&text[6..]) {
             Some(low @ 0xdc00..0xe000) => (0x10000 + ((high - 0xd800) << 10) + (low - 0xdc00), 12),
             _ => (high, 6),
         },
@@ -60,4 +63,13 @@ fn escape(text: &[u8]) -> (char, usize) {
         (itself, _) => (itself.into(), 2),
     };
     (char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER), length)
+}
+
+/// Reads all four digits of a `\u` escape at once: a letter has bit 6 set, and is 9 more than its low half.
+#[inline(always)]
+fn code_unit(text: &[u8]) -> Option<u32> {
+    let hex = u32::from_be_bytes(*text.strip_prefix(b"\\u")?.first_chunk()?);
+    let digits = (hex & 0x0f0f_0f0f) + 9 * (hex >> 6 & 0x0101_0101);
+    let pairs = (digits | digits >> 4) & 0x00ff_00ff;
+    Some((pairs | pairs >> 8) & 0xffff)
 }

@@ -90,9 +90,7 @@ impl PromptHasher {
             Token::String { .. } | Token::Key => {
                 let mut inside = &text[span.start + 1..span.end - 1];
                 if token == (Token::String { usual: false }) {
-                    scratch.clear();
-                    json::respell(inside, &mut scratch);
-                    inside = &scratch;
+                    inside = json::respell(inside, &mut scratch);
                 }
                 self.push_string(key, inside);
             }
@@ -121,12 +119,29 @@ impl PromptHasher {
 }
 
 /// Appends four bytes for each number in a list, so that an id counts as one token.
-fn token_ids(list: &[u8], out: &mut Vec<u8>) {
-    for number in list.split(|byte| *byte == b',').filter(|number| !number.is_empty()) {
-        // A space counts as a leading zero.
-        let id = number.iter().fold(0u32, |id, digit| id.wrapping_mul(10).wrapping_add(u32::from(digit & 0xf)));
+fn token_ids(mut list: &[u8], out: &mut Vec<u8>) {
+    while !list.is_empty() {
+        let (id, length) = list.first_chunk().and_then(short_id).unwrap_or_else(|| {
+            let number = list.split(|byte| *byte == b',').next().unwrap_or_default();
+            (number.iter().fold(0u32, |id, digit| id.wrapping_mul(10).wrapping_add((digit & 0xf).into())), number.len())
+        });
         out.extend_from_slice(&id.to_le_bytes());
+        list = list.get(length + 1..).unwrap_or_default();
     }
+}
+
+/// The number before a comma among these bytes, and its length, with no branch on that length to mispredict.
+/// A space counts as a leading zero.
+fn short_id(bytes: &[u8; 8]) -> Option<(u32, usize)> {
+    const EACH: u64 = u64::MAX / 0xff;
+    let word = u64::from_le_bytes(*bytes);
+    let commas = word ^ (EACH * u64::from(b','));
+    let length = (commas.wrapping_sub(EACH) & !commas & (EACH << 7)).trailing_zeros() / 8;
+    let digits = (word & (EACH * 0xf)).checked_shl(64 - 8 * length).filter(|_| length < 8)?;
+    // Neighbours merge into numbers of two digits, then four, then eight.
+    let pairs = (digits * 10 + (digits >> 8)) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
+    Some(((fours as u32) * 10_000 + (fours >> 32) as u32, length as usize))
 }
 
 fn chain(parent: u64, block: &[u8]) -> u64 {

@@ -63,3 +63,15 @@ fn a_token_id_is_one_token_and_an_image_about_a_thousand() {
     assert_eq!(chat(image('A')).tokens, 1024);
     assert_eq!(shared_blocks(&chat(image('A')), &chat(image('B'))), 0);
 }
+
+#[test]
+fn token_ids_of_any_length_read_alike_in_a_run_and_one_by_one() {
+    for_seeds(200, |rng| {
+        let ids = Vec::from_iter((0..300).map(|_| (rng.u32(..) >> rng.u32(..32)).to_string()));
+        // A space before the comma ends a run.
+        let [apart, runs @ ..] = [" ,", ",", ", ", ",   "]
+            .map(|separator| prompt("/generate", format!(r#"{{"input_ids":[{}]}}"#, ids.join(separator))));
+        assert_eq!(apart.tokens, 300);
+        assert!(runs.iter().all(|run| *run == apart));
+    });
+}
