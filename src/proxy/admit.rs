@@ -78,23 +78,22 @@ impl Proxy {
         super::head::check_size(head)?;
         context.purpose = purpose(&head.method, head.uri.path(), settings)?;
         context.record.route = match context.purpose {
-            Purpose::Health | Purpose::Ready => {
-                context.record.route = None;
-                return Ok(());
-            }
+            Purpose::Health | Purpose::Ready => None,
             Purpose::Models(_) => Some("/v1/models"),
             Purpose::Inference(route) => Some(route.path),
             Purpose::Passthrough(_) => Some(PASSTHROUGH.path),
         };
+        if context.record.route.is_none() {
+            return Ok(());
+        }
         context.client.tenant = authenticate(&head.headers, settings)?;
         context.record.tenant = context.client.tenant.as_ref().map(|tenant| tenant.name.clone());
         if is_stopping {
             return Err(stopping());
         }
-        let is_encoded = head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
         match context.purpose {
             Purpose::Models(_) => return Ok(()),
-            Purpose::Inference(_) if is_encoded => {
+            Purpose::Inference(_) if is_compressed(&head.headers) => {
                 let message = "A compressed request body is not supported.";
                 return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid_request", message));
             }
@@ -121,12 +120,17 @@ fn purpose(method: &Method, path: &str, settings: &Settings) -> Result<Purpose, 
         (_, Some(model), _) if is_read => {
             Ok(Purpose::Models(Some(percent_encoding::percent_decode_str(model).decode_utf8_lossy().into())))
         }
-        _ if Route::is_posted_to(path) => {
+        _ if Route::find(&Method::POST, path).is_some() => {
             Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", format!("{path} takes POST.")))
         }
         (.., Some((pool, _))) => Ok(Purpose::Passthrough(pool.clone())),
         _ => Err(Refusal::not_found("unknown_route", format!("There is no route {method} {}.", excerpt(path)))),
     }
+}
+
+fn is_compressed(headers: &HeaderMap) -> bool {
+    let encoding = headers.get(CONTENT_ENCODING).filter(|encoding| !encoding.is_empty());
+    encoding.is_some_and(|encoding| !encoding.as_bytes().eq_ignore_ascii_case(b"identity"))
 }
 
 fn authenticate(headers: &HeaderMap, settings: &Settings) -> Result<Option<Arc<Tenant>>, Refusal> {

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, EXPECT};
 use http::{HeaderMap, StatusCode};
-use pingora::ErrorType;
 use pingora_proxy::Session;
+use tokio::time::timeout;
 
 use super::{Context, Stop, Tap};
 use crate::clock;
@@ -18,6 +18,8 @@ use crate::request::{Request, Route};
 
 /// A larger body is scanned and hashed on another thread, where it cannot hold up other clients' tokens.
 const INLINE_BYTES: usize = 1 << 20;
+/// The room that a declared length gets on trust. More is counted, and is given only in step with what has come.
+const FIRST_ROOM: usize = 128 << 10;
 
 static BUFFERED: AtomicUsize = AtomicUsize::new(0);
 
@@ -33,13 +35,25 @@ struct Counted {
 }
 
 impl Counted {
-    /// Bytes count as they come, so that a client cannot take up room by only announcing a body.
-    fn add(&mut self, count: usize, limits: &Limits) -> Result<(), Refusal> {
-        self.count += count;
-        if BUFFERED.fetch_add(count, Ordering::Relaxed) + count > limits.buffered.bytes() {
+    fn raise_to(&mut self, count: usize, limits: &Limits) -> Result<(), Refusal> {
+        check_size(count, limits)?;
+        let more = count.saturating_sub(self.count);
+        self.count += more;
+        if more > 0 && BUFFERED.fetch_add(more, Ordering::Relaxed) + more > limits.buffered.bytes() {
             return Err(Refusal::unavailable("overloaded", "The gateway has no room for more request bodies."));
         }
-        check_size(self.count, limits)
+        Ok(())
+    }
+
+    /// Grows `joined` toward its declared `size` if `adding` bytes would fill it. One byte is left to spare.
+    fn make_room(&mut self, joined: &mut Vec<u8>, adding: usize, size: usize, limits: &Limits) -> Result<(), Refusal> {
+        let filled = joined.len() + adding;
+        if (joined.capacity()..=size).contains(&filled) {
+            let room = size.min(FIRST_ROOM.max(8 * filled));
+            self.raise_to(if room > FIRST_ROOM { room } else { filled }, limits)?;
+            joined.reserve_exact(room + 1 - joined.len());
+        }
+        Ok(())
     }
 }
 
@@ -95,31 +109,31 @@ pub async fn read_request(
 
 async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
     let (config, size) = (&context.settings.config, declared_size(&session.req_header().headers));
+    let (limits, patience) = (&config.limits, config.timeouts.client.0);
     let hidden = Tap::hide_unread(session, size);
     if awaits_continue(session) {
         session.write_continue_response().await.map_err(|_| Stop::ClientLeft)?;
     }
     let (mut body, mut joined) = (Counted::default(), Vec::new());
     while !session.is_body_done() || (hidden > 0 && joined.len() < size) {
-        let count = if session.is_body_done() {
-            joined.reserve_exact(size + 1 - joined.len());
-            let reading = tokio::time::timeout(config.timeouts.client.0, Tap::read_hidden(session, &mut joined));
-            Some(reading.await.map_err(|_| too_slow())?).filter(|count| *count > 0).ok_or(Stop::ClientLeft)?
+        if session.is_body_done() {
+            body.make_room(&mut joined, 0, size, limits)?;
+            if timeout(patience, Tap::read_hidden(session, &mut joined)).await.map_err(|_| too_slow())? == 0 {
+                return Err(Stop::ClientLeft);
+            }
         } else {
-            let piece = next_piece(session).await?;
+            // Pingora's read timeout does nothing on HTTP/2.
+            let piece = timeout(patience, next_piece(session)).await.map_err(|_| too_slow())??;
             if hidden == 0 && joined.is_empty() && session.is_body_done() {
-                body.add(piece.len(), &config.limits)?;
+                body.raise_to(piece.len(), limits)?;
                 body.bytes = piece;
                 return Ok(Bytes::from_owner(body));
             }
-            joined.reserve((size + 1).saturating_sub(joined.len()));
+            body.make_room(&mut joined, piece.len(), size, limits)?;
             joined.extend_from_slice(&piece);
-            piece.len()
-        };
-        body.add(count, &config.limits)?;
-        if clock::now() - context.record.started > 10.0 * config.timeouts.client.as_seconds() {
-            return Err(too_slow());
         }
+        body.raise_to(joined.len(), limits)?;
+        check_pace(context)?;
     }
     body.bytes = joined.into();
     Ok(Bytes::from_owner(body))
@@ -128,16 +142,24 @@ async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
 async fn next_piece(session: &mut Session) -> Result<Bytes, Stop> {
     let piece = session.downstream_session.read_request_body().await;
     // After an error, nobody can tell where the next request starts.
-    match piece.inspect_err(|_| session.set_keepalive(None)) {
-        Ok(piece) => Ok(piece.unwrap_or_default()),
-        Err(error) if *error.etype() == ErrorType::ReadTimedout => Err(too_slow()),
-        Err(error) if error.etype().as_str() == "InvalidChunk" => {
-            Err(Refusal::invalid("The request body's chunked encoding is malformed.").into())
-        }
-        Err(_) => Err(Stop::ClientLeft),
+    piece.inspect_err(|_| session.set_keepalive(None)).map(Option::unwrap_or_default).map_err(|error| failure(&error))
+}
+
+/// Reads Pingora's error on the client's connection.
+pub fn failure(error: &pingora::Error) -> Stop {
+    match error.etype().as_str() {
+        "ReadTimedout" => too_slow().into(),
+        "InvalidChunk" => Refusal::invalid("The request body's chunked encoding is malformed.").into(),
+        _ => Stop::ClientLeft,
     }
 }
 
-fn too_slow() -> Stop {
-    Refusal::new(StatusCode::REQUEST_TIMEOUT, "slow_client", "The request body came too slowly.").into()
+/// Ends an upload that trickles.
+pub fn check_pace(context: &Context) -> Result<(), Refusal> {
+    let allowed = 10.0 * context.settings.config.timeouts.client.as_seconds();
+    if clock::now() - context.record.started <= allowed { Ok(()) } else { Err(too_slow()) }
+}
+
+pub fn too_slow() -> Refusal {
+    Refusal::new(StatusCode::REQUEST_TIMEOUT, "slow_client", "The request body came too slowly.")
 }

@@ -6,6 +6,7 @@ use pingora::http::ResponseHeader;
 
 use super::Context;
 use crate::engine::hygiene;
+use crate::fleet::Target;
 use crate::upstream::is_hop_by_hop;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -50,18 +51,19 @@ pub fn for_client(head: &mut ResponseHeader, context: &mut Context) {
     context.record.status = head.status;
     set(head, REQUEST_ID, context.record.id.clone());
     if context.settings.config.access.show_workers {
-        let record = &context.record;
-        for (names, target) in [(["x-shunter-worker", "x-shunter-rank"], &record.target), (PREFILL, &record.prefill)] {
-            let Some((target, Ok(url))) = target.as_ref().map(|target| (target, target.worker.url().try_into())) else {
-                continue;
-            };
-            set(head, HeaderName::from_static(names[0]), url);
-            set(head, HeaderName::from_static(names[1]), target.rank().into());
-        }
+        show(head, ["x-shunter-worker", "x-shunter-rank"], &context.record.target);
+        show(head, ["x-shunter-prefill-worker", "x-shunter-prefill-rank"], &context.record.prefill);
     }
 }
 
-const PREFILL: [&str; 2] = ["x-shunter-prefill-worker", "x-shunter-prefill-rank"];
+fn show(head: &mut ResponseHeader, [worker, rank]: [&'static str; 2], target: &Option<Target>) {
+    if let Some(target) = target
+        && let Ok(url) = target.worker.url().try_into()
+    {
+        set(head, HeaderName::from_static(worker), url);
+        set(head, HeaderName::from_static(rank), target.rank().into());
+    }
+}
 
 pub fn set(head: &mut ResponseHeader, name: HeaderName, value: HeaderValue) {
     head.insert_header(name, value).expect("a name and a value that are already valid");

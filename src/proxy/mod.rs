@@ -130,7 +130,7 @@ impl ProxyHttp for Proxy {
     }
 
     async fn fail_to_proxy(&self, session: &mut Session, error: &Error, context: &mut Context) -> FailToProxy {
-        let stop = context.stop.take().unwrap_or_else(|| passthrough::failure(context, error));
+        let stop = context.stop.take().unwrap_or_else(|| passthrough::failure(session, context, error));
         let can_reuse_downstream = respond::stop(session, context, stop).await;
         FailToProxy { error_code: context.record.status.as_u16(), can_reuse_downstream }
     }
@@ -171,8 +171,7 @@ impl ProxyHttp for Proxy {
         _: bool,
         context: &mut Context,
     ) -> Result<()> {
-        let size = if session.was_upgraded() { 0 } else { session.body_bytes_read() };
-        body::check_size(size, &context.settings.config.limits).map_err(|refusal| context.fail(refusal))
+        passthrough::check_upload(session, context).map_err(|refusal| context.fail(refusal))
     }
 
     async fn response_filter(&self, _: &mut Session, head: &mut ResponseHeader, context: &mut Context) -> Result<()> {

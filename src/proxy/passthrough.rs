@@ -10,7 +10,7 @@ use pingora_proxy::Session;
 
 use super::exchange::blame;
 use super::legs::{worker_failed, worker_timed_out};
-use super::{Context, Proxy, Stop, headers};
+use super::{Context, Proxy, Stop, body, headers};
 use crate::clock;
 use crate::config::Engine;
 use crate::error::Refusal;
@@ -92,21 +92,32 @@ pub fn edit_request(head: &mut RequestHeader, context: &Context) -> pingora::Res
     Ok(())
 }
 
+/// Holds an upload, but not a WebSocket, to the limits on a body.
+pub fn check_upload(session: &Session, context: &Context) -> Result<(), Refusal> {
+    if session.was_upgraded() {
+        return Ok(());
+    }
+    body::check_size(session.body_bytes_read(), &context.settings.config.limits).and(body::check_pace(context))
+}
+
 pub fn edit_response(head: &mut ResponseHeader, context: &mut Context) {
     context.passthrough.iter_mut().for_each(|forwarding| forwarding.lease.first_token(clock::now()));
     headers::for_client(head, context);
 }
 
 /// Reads an error of Pingora's own forwarding.
-pub fn failure(context: &Context, error: &Error) -> Stop {
+pub fn failure(session: &mut Session, context: &Context, error: &Error) -> Stop {
     let refusal = match (error.esource(), error.etype()) {
-        (ErrorSource::Downstream, _) => return Stop::ClientLeft,
+        (ErrorSource::Downstream, _) => return body::failure(error),
+        // The worker is still waiting for the rest of the upload.
+        (_, ErrorType::ReadTimedout) if !session.is_body_done() && !session.was_upgraded() => {
+            return body::too_slow().into();
+        }
         (_, ErrorType::ReadTimedout | ErrorType::WriteTimedout) => worker_timed_out(),
         _ => worker_failed(crate::upstream::connect_failure(error)),
     };
-    context
-        .passthrough
-        .iter()
-        .for_each(|sent| blame(sent.lease.fleet(), sent.lease.target(), context, &refusal.message));
+    if let Some(sent) = &context.passthrough {
+        blame(sent.lease.fleet(), sent.lease.target(), context, &refusal.message);
+    }
     refusal.into()
 }

@@ -1,8 +1,35 @@
-//! Each limit refuses the client that exceeds it, while others go on.
+//! Each limit refuses the client that exceeds it, while others go on. Each gateway here dies if it asks for more
+//! memory than its cap.
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use futures::future::join_all;
+use futures::stream::{FuturesUnordered, StreamExt};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+
 use crate::support::*;
+
+const UPLOAD: &str = "/v1/audio/transcriptions";
+
+/// Memory that is only reserved counts too.
+fn capped() -> Folder {
+    Folder::new().through(&["sh", "-c", r#"ulimit -d 393216 && exec "$@""#, "sh"])
+}
+
+/// Threads are fixed, since each has a stack under the cap.
+fn config(policy: &str, engine: &Engine, more: &str) -> String {
+    format!("server.threads = 2\n{}{more}", pool("main", policy, &[engine]))
+}
+
+async fn start(more: &str) -> (Engine, Gateway) {
+    let engine = Engine::generic().start().await;
+    let gateway = capped().start(&config("round_robin", &engine, more)).await;
+    (engine, gateway)
+}
 
 /// Sends `start`, then a space at a time, and gives what comes back before the gateway hangs up.
 async fn trickle(gateway: &Gateway, start: String) -> String {
@@ -20,10 +47,19 @@ async fn trickle(gateway: &Gateway, start: String) -> String {
     within("the gateway to hang up", closed).await
 }
 
+/// Posts over HTTP/2 a body that never comes, and gives the answer's status.
+async fn withhold_body(gateway: &Gateway, path: &str) -> u16 {
+    let socket = TokioIo::new(gateway.raw().await.socket);
+    let (mut sender, connection) = http2::handshake(TokioExecutor::new(), socket).await.unwrap();
+    tokio::spawn(connection);
+    let body = StreamBody::new(futures::stream::pending::<std::io::Result<Frame<Bytes>>>());
+    let request = http::Request::post(format!("http://gateway{path}")).body(body).unwrap();
+    within("an answer's head", sender.send_request(request)).await.unwrap().status().as_u16()
+}
+
 #[tokio::test]
 async fn an_oversize_body_is_refused_however_it_is_sent() {
-    let engine = Engine::generic().start().await;
-    let gateway = Gateway::before(&[&engine], "[limits]\nbody = 1000").await;
+    let (engine, gateway) = start("[limits]\nbody = 1000").await;
     let padded = |size: usize| gateway.post(CHAT, format!("{{{}}}", " ".repeat(size - 2)));
     padded(1000).send().await.ok();
     for request in [padded(1001), padded(4 << 20), padded(4 << 20).http2()] {
@@ -43,8 +79,7 @@ async fn an_oversize_body_is_refused_however_it_is_sent() {
 
 #[tokio::test]
 async fn bodies_share_a_budget_that_only_bytes_received_and_still_needed_use() {
-    let engine = Engine::generic().start().await;
-    let gateway = Gateway::before(&[&engine], "[limits]\nbody = 100_000\nbuffered = 150_000").await;
+    let (engine, gateway) = start("[limits]\nbody = 100_000\nbuffered = 150_000").await;
     let large = || gateway.post(CHAT, streamed_chat(&"x".repeat(90_000)));
     let mut uploading = gateway.raw_chat(&["content-length: 100000"]).await;
     let _answering = engine.streaming(large()).await;
@@ -59,9 +94,60 @@ async fn bodies_share_a_budget_that_only_bytes_received_and_still_needed_use() {
 }
 
 #[tokio::test]
+async fn bodies_that_are_only_declared_take_no_room() {
+    let (_engine, gateway) = start("").await;
+    let mut clients = Vec::new();
+    for _ in 0..100 {
+        let mut client = gateway.raw_chat(&["content-length: 60000000", "expect: 100-continue"]).await;
+        client.until("100 Continue").await;
+        client.send("{").await;
+        clients.push(client);
+    }
+    eventually("their first bytes are read", async || gateway.status().await["buffered_bytes"] == 100).await;
+    gateway.chat().send().await.ok();
+}
+
+#[tokio::test]
+async fn large_bodies_past_the_budget_are_refused_however_many_come_at_once() {
+    let (_engine, gateway) = start("[limits]\nbody = '16MiB'\nbuffered = '33MiB'").await;
+    let most = vec![b' '; 15 << 20];
+    // None ever ends. Together they are more than the cap.
+    let uploads = ["content-length: 16777216\r\n\r\n", "transfer-encoding: chunked\r\n\r\nffffff\r\n"].repeat(16);
+    let mut answers = FuturesUnordered::from_iter(uploads.iter().map(async |framing| {
+        let mut client = gateway.raw().await;
+        client.send(format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\n{framing}")).await;
+        client.send(&most).await;
+        client.until("\r\n").await
+    }));
+    for _ in 2..uploads.len() {
+        assert!(answers.next().await.unwrap().contains(" 503 "));
+    }
+    eventually("a small request is served", async || gateway.chat().send().await.status == 200).await;
+    drop(answers);
+    gateway.settles().await;
+}
+
+#[tokio::test]
+async fn a_full_queue_keeps_no_more_bodies_than_its_limit() {
+    let engine = Engine::generic().start().await;
+    let script = "fn pick(req, targets) { if req.tokens > 1000 { hold(0) } else { targets.next() } }";
+    let config = config("policy.rhai", &engine, "[limits]\nqueue_bytes = '9MiB'");
+    let gateway = capped().file("policy.rhai", script).start(&config).await;
+    let large = Bytes::from(chat(&"x".repeat(4 << 20)).to_string());
+    let _held = [(); 2].map(|()| gateway.chat().body(large.clone()).spawn());
+    gateway.queues(2).await;
+    for _ in 0..4 {
+        gateway.chat().body(large.clone()).send().await.refused(429, "queue is full");
+        gateway.chat().send().await.ok();
+    }
+    eventually("only the held bodies remain", async || gateway.status().await["buffered_bytes"] == 2 * large.len())
+        .await;
+}
+
+#[tokio::test]
 async fn json_that_is_too_deep_or_too_wide_is_refused() {
     let engine = Engine::generic().start().await;
-    let gateway = Gateway::start(&pool("main", "cache_aware", &[&engine])).await;
+    let gateway = capped().start(&config("cache_aware", &engine, "")).await;
     engine.always(Act::Reply(200, "{}".into()));
     let nested = |depth| gateway.post(CHAT, format!("{{\"messages\":{}{}}}", "[".repeat(depth), "]".repeat(depth)));
     nested(1_000_000).send().await.refused(400, "nest");
@@ -74,8 +160,7 @@ async fn json_that_is_too_deep_or_too_wide_is_refused() {
 
 #[tokio::test]
 async fn a_head_that_is_too_large_is_refused_and_harms_no_worker() {
-    let engine = Engine::generic().start().await;
-    let gateway = Gateway::before(&[&engine], "").await;
+    let (engine, gateway) = start("").await;
     for headers in
         [["a: b"; 300].join("\r\n"), format!("a: {}", "x".repeat(70_000)), format!("a: {}", "x".repeat(3 << 20))]
     {
@@ -92,26 +177,34 @@ async fn a_head_that_is_too_large_is_refused_and_harms_no_worker() {
 
 #[tokio::test]
 async fn a_slow_head_or_upload_is_ended() {
-    let engine = Engine::generic().start().await;
-    let gateway = Gateway::before(&[&engine], "[timeouts]\nclient = '300ms'").await;
+    let (engine, gateway) = start(&format!("passthrough = ['{UPLOAD}']\n[timeouts]\nclient = '300ms'")).await;
     let (mut call, stream) = engine.streaming(gateway.streamed_chat()).await;
-    let start = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\n");
-    let mut silent = gateway.raw_chat(&["content-length: 9"]).await;
-    let (head, upload, silence) = tokio::join!(
-        trickle(&gateway, format!("{start}x-endless:")),
-        trickle(&gateway, format!("{start}content-length: 99999\r\n\r\n")),
-        silent.rest(),
-    );
-    assert!(head.is_empty() && upload.contains(" 408 ") && silence.contains(" 408 "), "{head}{upload}{silence}");
+    let head = trickle(&gateway, format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nx-endless:"));
+    let uploads = [CHAT, UPLOAD].map(async |path| {
+        let head = format!("POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: 99999\r\n\r\n");
+        let mut silent = gateway.raw().await;
+        silent.send(&head).await;
+        let (silence, trickling) = tokio::join!(silent.rest(), trickle(&gateway, head));
+        assert!(silence.contains(" 408 ") && trickling.contains(" 408 "), "{path}: {silence}{trickling}");
+    });
+    let (head, _, over_http2) = tokio::join!(head, join_all(uploads), withhold_body(&gateway, CHAT));
+    assert_eq!((&*head, over_http2), ("", 408));
     call.finish().await;
     stream.rest().await.ok();
     gateway.settles().await;
 }
 
 #[tokio::test]
+async fn a_worker_is_not_blamed_for_an_upload_that_never_comes() {
+    let (_engine, gateway) = start(&format!("passthrough = ['{UPLOAD}']\n[timeouts]\nwhole_answer = '300ms'")).await;
+    assert_eq!(withhold_body(&gateway, UPLOAD).await, 408);
+    gateway.settles().await;
+    assert_eq!(gateway.metric("shunter_target_failures_total", &[]).await, 0.0);
+}
+
+#[tokio::test]
 async fn a_client_that_does_not_read_slows_its_worker_and_is_dropped() {
-    let engine = Engine::generic().start().await;
-    let gateway = Gateway::before(&[&engine], "[timeouts]\nclient = '500ms'").await;
+    let (engine, gateway) = start("[timeouts]\nclient = '500ms'").await;
     for request in [gateway.streamed_chat(), gateway.streamed_chat().http2()] {
         let (call, _unread) = engine.streaming(request).await;
         let (mut worker, chunk, mut sent) =
@@ -153,12 +246,12 @@ async fn a_script_that_never_ends_is_stopped_and_counted() {
         String::from_iter(arms)
     );
     let engine = Engine::generic().start().await;
-    let (started, gateway) = (Instant::now(), Gateway::scripted(&script, &[&engine], "").await);
+    let started = Instant::now();
+    let gateway = capped().file("policy.rhai", script).start(&config("policy.rhai", &engine, "")).await;
     for (number, code) in runaways.iter().enumerate() {
         gateway.post(CHAT, json!({"max_tokens": number})).send().await.ok();
         gateway.chat().send().await.ok();
         assert_eq!(gateway.metric("shunter_script_errors_total", &[]).await, number as f64 + 1.0, "{code}");
     }
     assert!(gateway.log().matches("again").count() as u64 <= 20 * (started.elapsed().as_secs() + 2));
-    assert!(!cfg!(target_os = "linux") || gateway.footprint().0 < 512 << 10);
 }
