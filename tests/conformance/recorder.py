@@ -1,4 +1,4 @@
-"""Fake workers that accept anything and keep what they were sent."""
+"""Fake workers that accept anything and keep what they were sent, behind a gateway."""
 
 import json
 import threading
@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
-from harness import PATIENCE_S
+import pytest
+
+from harness import PATIENCE_S, RANK_HEADER, serve
 
 MODEL = "model"
 CHAT = "/v1/chat/completions"
@@ -16,6 +19,7 @@ COMPLETIONS = "/v1/completions"
 GENERATE = "/generate"
 MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
+PREFILL_RANKS, DECODE_RANKS = 3, 5
 
 # Not ASCII, and with characters that JSON escapes, to show a splice in the wrong place.
 TEXT = 'Grüße, "世界" }\n\\'
@@ -27,6 +31,12 @@ BODIES = {
     MESSAGES: {"model": MODEL, "messages": TURNS, "max_tokens": 32},
     RESPONSES: {"model": MODEL, "input": TEXT, "max_output_tokens": 32},
 }
+
+
+every_rank = pytest.mark.parametrize("named", range(4))
+every_way = pytest.mark.parametrize(
+    "way", ["header", "routed_dp_rank", "data_parallel_rank"]
+)
 
 
 @dataclass
@@ -76,6 +86,10 @@ class Recorder(ThreadingHTTPServer):
             "/health": {},
             "/ready": {},
             "/server_info": {},
+            "/query": {
+                str(rank): {"engine_id": f"engine-{rank}"}
+                for rank in range(PREFILL_RANKS)
+            },
             "/v1/models": {"data": [{"id": MODEL, "owned_by": engine}]},
         }
         self.reply = {"choices": []}
@@ -110,6 +124,48 @@ def recording(engine):
             recorder.shutdown()
 
 
+@contextmanager
+def plain_pool(directory, engine):
+    """Serve ranks 0 and 1 from one worker, and 2 and 3 from another."""
+    with recording(engine) as low, recording(engine) as high:
+        config = f"""
+            [pools.plain]
+            engine = "{engine}"
+            workers = [
+              {{ url = "{low.url}", dp_size = 2 }},
+              {{ url = "{high.url}", dp_size = 2, dp_start_rank = 2 }},
+            ]
+        """
+        with serve(directory, config) as gateway:
+            gateway.wait_for_ranks(4)
+            yield SimpleNamespace(gateway=gateway, workers=[low, high])
+
+
+@contextmanager
+def disaggregated_pool(directory, engine, more_keys=""):
+    with recording(engine) as prefill, recording(engine) as decode:
+        config = f"""
+            [pools.pd]
+            engine = "{engine}"
+            policy = "rank_pinned"
+            {more_keys}
+
+            [[pools.pd.workers]]
+            url = "{prefill.url}"
+            role = "prefill"
+            dp_size = {PREFILL_RANKS}
+            bootstrap_port = {prefill.server_port}
+
+            [[pools.pd.workers]]
+            url = "{decode.url}"
+            role = "decode"
+            dp_size = {DECODE_RANKS}
+        """
+        with serve(directory, config) as gateway:
+            gateway.wait_for_ranks(DECODE_RANKS)
+            yield SimpleNamespace(gateway=gateway, prefill=prefill, decode=decode)
+
+
 def send(gateway, path, body, headers=None, raw_members=""):
     """Send a request that must succeed, tagged so that its legs can be found.
 
@@ -121,3 +177,13 @@ def send(gateway, path, body, headers=None, raw_members=""):
     reply = gateway.post(path, text.encode(), headers)
     assert reply.status == 200, reply.body
     return Request(path, Message(), text.encode())
+
+
+def send_to_rank(plain, path, named, way):
+    """Name a rank in one way; return what was sent and what its worker received."""
+    if way == "header":
+        stale = BODIES[path] | {"routed_dp_rank": 3 - named}
+        sent = send(plain.gateway, path, stale, {RANK_HEADER: str(named)})
+    else:
+        sent = send(plain.gateway, path, BODIES[path] | {way: named})
+    return sent, plain.workers[named // 2].received(sent)

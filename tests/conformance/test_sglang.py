@@ -1,7 +1,5 @@
 """What SGLang's own classes make of the bodies that the gateway sends."""
 
-from types import SimpleNamespace
-
 import pytest
 from pydantic import TypeAdapter
 from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
@@ -10,7 +8,7 @@ from sglang.srt.entrypoints.openai import protocol
 from sglang.srt.entrypoints.openai.serving_base import OpenAIServingBase
 from sglang.srt.managers.io_struct import GenerateReqInput
 
-from harness import RANK_HEADER, serve
+from harness import RANK_HEADER
 from recorder import (
     BODIES,
     CHAT,
@@ -18,9 +16,14 @@ from recorder import (
     GENERATE,
     MESSAGES,
     MODEL,
+    PREFILL_RANKS,
     RESPONSES,
-    recording,
+    disaggregated_pool,
+    every_rank,
+    every_way,
+    plain_pool,
     send,
+    send_to_rank,
 )
 
 CLASSES = {
@@ -31,7 +34,6 @@ CLASSES = {
     RESPONSES: TypeAdapter(protocol.ResponsesRequest),
 }
 ROUTING_FIELDS = set(protocol.PDRoutingFields.model_fields)
-PREFILL_RANKS, DECODE_RANKS = 3, 5
 
 every_route = pytest.mark.parametrize("path", CLASSES)
 
@@ -73,42 +75,14 @@ def sequences(request):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    with recording("sglang") as low, recording("sglang") as high:
-        config = f"""
-            [pools.plain]
-            engine = "sglang"
-            workers = [
-              {{ url = "{low.url}", dp_size = 2 }},
-              {{ url = "{high.url}", dp_size = 2, dp_start_rank = 2 }},
-            ]
-        """
-        with serve(tmp_path_factory.mktemp("plain"), config) as gateway:
-            gateway.wait_for_ranks(4)
-            yield SimpleNamespace(gateway=gateway, workers=[low, high])
+    with plain_pool(tmp_path_factory.mktemp("plain"), "sglang") as pool:
+        yield pool
 
 
 @pytest.fixture(scope="module")
 def pd(tmp_path_factory):
-    with recording("sglang") as prefill, recording("sglang") as decode:
-        config = f"""
-            [pools.pd]
-            engine = "sglang"
-            policy = "rank_pinned"
-
-            [[pools.pd.workers]]
-            url = "{prefill.url}"
-            role = "prefill"
-            dp_size = {PREFILL_RANKS}
-            bootstrap_port = {prefill.server_port}
-
-            [[pools.pd.workers]]
-            url = "{decode.url}"
-            role = "decode"
-            dp_size = {DECODE_RANKS}
-        """
-        with serve(tmp_path_factory.mktemp("pd"), config) as gateway:
-            gateway.wait_for_ranks(DECODE_RANKS)
-            yield SimpleNamespace(gateway=gateway, prefill=prefill, decode=decode)
+    with disaggregated_pool(tmp_path_factory.mktemp("pd"), "sglang") as pool:
+        yield pool
 
 
 def paired_rooms(pd, sent):
@@ -130,16 +104,11 @@ def paired_rooms(pd, sent):
 
 
 @every_route
-@pytest.mark.parametrize("named", range(4))
-@pytest.mark.parametrize("way", ["header", "routed_dp_rank", "data_parallel_rank"])
+@every_rank
+@every_way
 def test_a_worker_reads_its_local_rank(plain, path, named, way):
-    if way == "header":
-        stale = {**BODIES[path], "routed_dp_rank": 3 - named}
-        sent = send(plain.gateway, path, stale, {RANK_HEADER: str(named)})
-    else:
-        sent = send(plain.gateway, path, {**BODIES[path], way: named})
+    sent, received = send_to_rank(plain, path, named, way)
 
-    received = plain.workers[named // 2].received(sent)
     assert rank(received) == named % 2
     assert content(received) == content(sent)
 

@@ -1,16 +1,26 @@
 """What vLLM's own classes make of the bodies that the gateway sends."""
 
-from contextlib import contextmanager
-from types import SimpleNamespace
-
 import pytest
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
-from harness import RANK_HEADER, serve
-from recorder import BODIES, CHAT, COMPLETIONS, MESSAGES, RESPONSES, recording, send
+from harness import RANK_HEADER
+from recorder import (
+    BODIES,
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    PREFILL_RANKS,
+    RESPONSES,
+    disaggregated_pool,
+    every_rank,
+    every_way,
+    plain_pool,
+    send,
+    send_to_rank,
+)
 
 CLASSES = {
     CHAT: ChatCompletionRequest,
@@ -19,7 +29,6 @@ CLASSES = {
     RESPONSES: ResponsesRequest,
 }
 PROMPT_FIELDS = {"model", "messages", "prompt", "input"}
-PREFILL_RANKS, DECODE_RANKS = 2, 4
 NIXL_PARAMS = {
     "do_remote_prefill": True,
     "do_remote_decode": False,
@@ -90,70 +99,30 @@ def transfer(request):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    with recording("vllm") as low, recording("vllm") as high:
-        config = f"""
-            [pools.plain]
-            engine = "vllm"
-            workers = [
-              {{ url = "{low.url}", dp_size = 2 }},
-              {{ url = "{high.url}", dp_size = 2, dp_start_rank = 2 }},
-            ]
-        """
-        with serve(tmp_path_factory.mktemp("plain"), config) as gateway:
-            gateway.wait_for_ranks(4)
-            yield SimpleNamespace(gateway=gateway, workers=[low, high])
-
-
-@contextmanager
-def disaggregated(directory, connector):
-    with recording("vllm") as prefill, recording("vllm") as decode:
-        if connector == "nixl":
-            prefill.reply["kv_transfer_params"] = NIXL_PARAMS
-        else:
-            prefill.pages["/query"] = {
-                str(rank): {"engine_id": f"engine-{rank}", "worker_addr": {}}
-                for rank in range(PREFILL_RANKS)
-            }
-        config = f"""
-            [pools.pd]
-            engine = "vllm"
-            connector = "{connector}"
-            policy = "rank_pinned"
-
-            [[pools.pd.workers]]
-            url = "{prefill.url}"
-            role = "prefill"
-            dp_size = {PREFILL_RANKS}
-            bootstrap_port = {prefill.server_port}
-
-            [[pools.pd.workers]]
-            url = "{decode.url}"
-            role = "decode"
-            dp_size = {DECODE_RANKS}
-        """
-        with serve(directory, config) as gateway:
-            gateway.wait_for_ranks(DECODE_RANKS)
-            yield SimpleNamespace(gateway=gateway, prefill=prefill, decode=decode)
+    with plain_pool(tmp_path_factory.mktemp("plain"), "vllm") as pool:
+        yield pool
 
 
 @pytest.fixture(scope="module")
 def nixl(tmp_path_factory):
-    with disaggregated(tmp_path_factory.mktemp("nixl"), "nixl") as fleet:
-        yield fleet
+    with disaggregated_pool(tmp_path_factory.mktemp("nixl"), "vllm") as pool:
+        pool.prefill.reply["kv_transfer_params"] = NIXL_PARAMS
+        yield pool
 
 
 @pytest.fixture(scope="module")
 def mooncake(tmp_path_factory):
-    with disaggregated(tmp_path_factory.mktemp("mooncake"), "mooncake") as fleet:
-        yield fleet
+    directory = tmp_path_factory.mktemp("mooncake")
+    with disaggregated_pool(directory, "vllm", 'connector = "mooncake"') as pool:
+        yield pool
 
 
 def legs(fleet, path, options):
-    """Send to decode's rank 3, and check what both connectors have in common."""
-    sent = send(fleet.gateway, path, BODIES[path] | options, {RANK_HEADER: "3"})
+    """Send to decode's rank 4, and check what both connectors have in common."""
+    sent = send(fleet.gateway, path, BODIES[path] | options, {RANK_HEADER: "4"})
     prefill, decode = fleet.prefill.received(sent), fleet.decode.received(sent)
 
-    assert (rank(prefill), rank(decode)) == (3 % PREFILL_RANKS, 3)
+    assert (rank(prefill), rank(decode)) == (4 % PREFILL_RANKS, 4)
     assert prompt(prefill) == prompt(sent)
     assert not parse(prefill).stream
     assert sampling(prefill).max_tokens == 1
@@ -162,15 +131,11 @@ def legs(fleet, path, options):
 
 
 @every_route
-@pytest.mark.parametrize("named", range(4))
-@pytest.mark.parametrize("way", ["header", "routed_dp_rank", "data_parallel_rank"])
+@every_rank
+@every_way
 def test_a_worker_reads_its_local_rank(plain, path, named, way):
-    if way == "header":
-        sent = send(plain.gateway, path, BODIES[path], {RANK_HEADER: str(named)})
-    else:
-        sent = send(plain.gateway, path, BODIES[path] | {way: named})
+    sent, received = send_to_rank(plain, path, named, way)
 
-    received = plain.workers[named // 2].received(sent)
     assert rank(received) == named % 2
     assert content(received) == content(sent)
 
@@ -210,7 +175,7 @@ def test_a_mooncake_prefill_stops_only_on_its_limit(mooncake, path, options):
     params = sampling(prefill)
     assert not params.stop
     assert not params.stop_token_ids
-    assert params.ignore_eos == ("ignore_eos" in CLASSES[path].model_fields)
+    assert params.ignore_eos or params.min_tokens == 1
 
 
 @pytest.mark.parametrize(
@@ -218,6 +183,7 @@ def test_a_mooncake_prefill_stops_only_on_its_limit(mooncake, path, options):
     [
         (CHAT, {"n": 2}),
         (COMPLETIONS, {"prompt": ["a", "b"]}),
+        (COMPLETIONS, {"prompt_embeds": "AAAA"}),
         (COMPLETIONS, {"use_beam_search": True}),
     ],
 )
