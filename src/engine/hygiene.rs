@@ -3,7 +3,8 @@
 
 use http::HeaderName;
 
-use crate::json::{Edits, Object};
+use crate::error::Refusal;
+use crate::json::{Edits, MAX_FIELDS, Object};
 use crate::request::RANK_HEADER;
 
 pub fn strips_field(name: &[u8], trusted: bool) -> bool {
@@ -32,8 +33,9 @@ pub fn strips_field(name: &[u8], trusted: bool) -> bool {
         | b"custom_labels"
         | b"no_logs"
         | b"log_metrics"
-        | b"request_id"
-        | b"vllm_xargs" => !trusted,
+        | b"request_id" => !trusted,
+        // `nested_edits` puts a clean copy back.
+        b"vllm_xargs" => true,
         _ => is_transfer_field(name) || name.starts_with(b"bootstrap_"),
     }
 }
@@ -50,22 +52,14 @@ pub fn strips_header(name: &HeaderName, trusted: bool) -> bool {
 }
 
 /// vLLM reads its transfer parameters from inside `vllm_xargs` too.
-pub(super) fn nested_edits(body: &Object, trusted: bool) -> Edits {
+pub(super) fn nested_edits(body: &Object, trusted: bool) -> Result<Edits, Refusal> {
     let mut edits = Edits::default();
-    let copies = body.fields().filter(|(name, _)| trusted && *name == b"vllm_xargs");
-    if copies
-        .filter_map(|(_, copy)| body.nested(copy))
-        .any(|copy| copy.fields().any(|field| is_transfer_field(field.0)))
-    {
-        match body.get("vllm_xargs").and_then(|last| body.nested(last)) {
-            Some(last) => edits.set_text("vllm_xargs", &Edits::default().apply(&last, is_transfer_field).concat()),
-            None => edits.remove("vllm_xargs"),
-        }
-    } else if body.get("vllm_xargs").is_some_and(|last| body.nested(last).is_none() && last.text()[0] == b'{') {
-        // Too many fields to inspect.
-        edits.remove("vllm_xargs");
+    if let Some(arguments) = body.get("vllm_xargs").filter(|_| trusted) {
+        let unreadable = || Refusal::invalid(format!("`vllm_xargs` must be an object of at most {MAX_FIELDS} fields."));
+        let arguments = body.nested(arguments).ok_or_else(unreadable)?;
+        edits.set_text("vllm_xargs", &Edits::default().apply(&arguments, is_transfer_field).concat());
     }
-    edits
+    Ok(edits)
 }
 
 /// These name hosts for the engine to dial.

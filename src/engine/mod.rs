@@ -7,8 +7,8 @@ pub mod vllm;
 use crate::config::{Connector, Engine};
 use crate::error::Refusal;
 use crate::fleet::Target;
-use crate::json::Edits;
-use crate::request::Request;
+use crate::json::{Edits, Value};
+use crate::request::{Kind, Request};
 
 #[derive(Clone)]
 pub struct Leg {
@@ -33,7 +33,7 @@ impl Plan {
         main: &Target,
     ) -> Result<Self, Refusal> {
         let leg = |target| Leg::new(request, trusted, target);
-        let mut plan = Self { prefill: prefill.map(leg), main: leg(main), relayed: false };
+        let mut plan = Self { prefill: prefill.map(leg).transpose()?, main: leg(main)?, relayed: false };
         if let (Some(target), Some(leg)) = (prefill, &mut plan.prefill) {
             let (prefill, decode) = (&mut leg.edits, &mut plan.main.edits);
             match (target.worker.engine, connector) {
@@ -50,31 +50,31 @@ impl Plan {
 }
 
 impl Leg {
-    fn new(request: &Request, trusted: bool, target: &Target) -> Self {
-        let mut leg = Self { edits: hygiene::nested_edits(&request.body, trusted), rank_header: None };
+    fn new(request: &Request, trusted: bool, target: &Target) -> Result<Self, Refusal> {
+        let mut leg = Self { edits: hygiene::nested_edits(&request.body, trusted)?, rank_header: None };
         match target.rank_for_worker(request.rank.is_some()).filter(|_| request.route.generates()) {
             // Not the header, which `/generate` ignores.
             Some(rank) if target.worker.engine == Engine::Sglang => leg.edits.set("routed_dp_rank", rank),
             rank => leg.rank_header = rank,
         }
-        leg
+        Ok(leg)
     }
 }
 
 /// Whether the engine can prefill this request on one worker and decode it on another.
 pub fn can_split(engine: Engine, connector: Connector, request: &Request) -> bool {
-    let fits_one_transfer = || request.batch_size.is_none_or(|size| size == 1);
-    let needs_stored_state = || ["previous_response_id", "background"].iter().any(|key| is_set(request, key));
-    request.route.generates()
-        && !request.samples_several()
-        && (engine != Engine::Vllm || (!needs_stored_state() && (connector != Connector::Nixl || fits_one_transfer())))
+    let is_supported = engine != Engine::Vllm || vllm::can_split(connector, request);
+    request.route.generates() && !request.samples_several() && !echoes_logprobs(request) && is_supported
+}
+
+/// These are the prompt's, which a decode worker cannot get from a cache.
+fn echoes_logprobs(request: &Request) -> bool {
+    request.route.kind == Kind::Completion
+        && request.body.get("echo").is_some_and(Value::is_true)
+        && request.body.get("logprobs").and_then(Value::as_number).is_some_and(|count| count > 0.0)
 }
 
 /// Whether a decode worker computes the prompt itself when it gets no cache.
 pub fn decodes_alone(engine: Engine) -> bool {
     engine == Engine::Vllm
-}
-
-fn is_set(request: &Request, key: &str) -> bool {
-    request.body.get(key).is_some_and(|value| value.text() != b"false")
 }

@@ -68,8 +68,8 @@ fn documents(reply: &[u8]) -> impl Iterator<Item = &[u8]> {
     is_whole.then_some(reply).into_iter().chain(events.filter(move |_| !is_whole)).map(<[u8]>::trim_ascii)
 }
 
-/// The prompt's logprobs, which only prefill computes, for each item of a request.
-pub struct PromptLogprobs(Vec<Edits>);
+/// The prompt's logprobs, which only prefill computes: for each item of a request, some fields of its `meta_info`.
+pub struct PromptLogprobs(Vec<Vec<u8>>);
 
 impl PromptLogprobs {
     pub fn are_wanted(request: &Request) -> bool {
@@ -81,13 +81,8 @@ impl PromptLogprobs {
         let mut by_item = Vec::new();
         for document in documents(reply) {
             map_items(document, |index, item| {
-                let meta = item.nested(item.get("meta_info")?)?;
-                let mut edits = Edits::default();
-                for key in ["input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs"] {
-                    meta.get(key).inspect(|value| edits.set_text(key, value.text()));
-                }
-                by_item.resize(by_item.len().max(index + 1), Edits::default());
-                by_item[index] = edits;
+                by_item.resize(by_item.len().max(index + 1), Vec::new());
+                by_item[index] = meta_fields(item, is_of_prompt)?;
                 None
             });
         }
@@ -98,8 +93,10 @@ impl PromptLogprobs {
     pub fn merge(&self, text: &[u8], is_stream: bool) -> Bytes {
         let merge = |document: &[u8]| {
             map_items(document, |index, item| {
+                let (own, added) = (meta_fields(item, |name| !is_of_prompt(name))?, self.0.get(index)?);
+                let comma = if own.is_empty() || added.is_empty() { "" } else { "," };
                 let mut edits = Edits::default();
-                edits.set_text("meta_info", &self.0.get(index)?.joined(&item.nested(item.get("meta_info")?)?));
+                edits.set_text("meta_info", &[b"{", &own[..], comma.as_bytes(), added, b"}"].concat());
                 Some(edits.joined(item))
             })
         };
@@ -112,6 +109,17 @@ impl PromptLogprobs {
         });
         lines.collect::<Vec<_>>().concat().into()
     }
+}
+
+/// Over a dozen names, by the layout that the client asked for.
+fn is_of_prompt(name: &[u8]) -> bool {
+    name.starts_with(b"input_")
+}
+
+/// Those of an answer's `meta_info` that are `wanted`, without the braces.
+fn meta_fields(item: &Object, wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<u8>> {
+    let text = Edits::default().apply(&item.nested(item.get("meta_info")?)?, |name| !wanted(name)).concat();
+    Some(text[1..text.len() - 1].trim_ascii().to_vec())
 }
 
 /// Rewrites each answer in `document`, which holds one or a list. What `rewrite` declines stays as it is.

@@ -3,11 +3,21 @@
 use bytes::Bytes;
 use serde_json::json;
 
+use crate::config::Connector;
 use crate::fleet::Target;
 use crate::json::{Edits, Object};
 use crate::request::{Kind, Request};
 
 const TRANSFER: &str = "kv_transfer_params";
+
+pub(super) fn can_split(connector: Connector, request: &Request) -> bool {
+    let is_set = |key| request.body.get(key).is_some_and(|value| value.text() != b"false");
+    // A NIXL reply locates only the first prompt's cache. Embedded prompts come on top of those in `prompt`.
+    let has_several_prompts = || request.batch_size.is_some_and(|size| size != 1) || is_set("prompt_embeds");
+    // The first two need one server's memory. For the third, decode would ignore the cache.
+    let needs_one_worker = ["previous_response_id", "background", "prompt_logprobs"].into_iter().any(is_set);
+    !(needs_one_worker || (connector == Connector::Nixl && has_several_prompts()))
+}
 
 /// Prefill goes first, and its reply says where the cache is.
 pub(super) fn nixl(request: &Request, prefill: &mut Edits) {
@@ -27,9 +37,12 @@ pub(super) fn mooncake(request: &Request, target: &Target, prefill: &mut Edits, 
     // Prefill keeps its cache only if it stops on the length limit.
     prefill.remove("stop");
     prefill.remove("stop_token_ids");
-    match request.route.kind {
-        Kind::Messages => prefill.remove("stop_sequences"),
-        _ => prefill.set("ignore_eos", true),
+    if request.route.kind == Kind::Messages {
+        prefill.remove("stop_sequences");
+        // This route has no `ignore_eos`.
+        prefill.set("min_tokens", 1);
+    } else {
+        prefill.set("ignore_eos", true);
     }
     let id = format!("xfer-{:032x}", fastrand::u128(..));
     prefill.set(TRANSFER, json!({"do_remote_decode": true, "do_remote_prefill": false, "transfer_id": id}));

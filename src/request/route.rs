@@ -35,7 +35,7 @@ const fn route(path: &'static str, kind: Kind, prompt: &'static [&'static str]) 
     Route { path, kind, prompt }
 }
 
-static POSTED: [Route; 19] = [
+static POSTED: [Route; 21] = [
     route("/v1/chat/completions", Kind::Chat, &["tools", "messages"]),
     route("/v1/completions", Kind::Completion, &["prompt"]),
     route("/generate", Kind::Generate, &["image_data", "video_data", "audio_data", "text", "input_ids"]),
@@ -43,11 +43,13 @@ static POSTED: [Route; 19] = [
     route("/v1/messages", Kind::Messages, ANTHROPIC),
     route("/v1/messages/count_tokens", Kind::Utility, ANTHROPIC),
     route("/v1/embeddings", Kind::Pooling, &["input", "messages"]),
+    route("/v2/embed", Kind::Pooling, &["texts", "images", "inputs"]),
     route("/v1/rerank", Kind::Pooling, RERANK),
     route("/v2/rerank", Kind::Pooling, RERANK),
     route("/rerank", Kind::Pooling, RERANK),
     route("/v1/score", Kind::Pooling, SCORE),
     route("/score", Kind::Pooling, SCORE),
+    route("/v1/classify", Kind::Pooling, POOLING),
     route("/classify", Kind::Pooling, POOLING),
     route("/encode", Kind::Pooling, POOLING),
     route("/pooling", Kind::Pooling, POOLING),
@@ -67,10 +69,6 @@ impl Route {
     pub fn find(method: &Method, path: &str) -> Option<&'static Self> {
         let posted = POSTED.iter().find(|route| route.path == path).filter(|_| method == Method::POST);
         posted.or_else(|| stored_response_id(method, path).map(|_| &STORED_RESPONSE))
-    }
-
-    pub fn is_posted_to(path: &str) -> bool {
-        Self::find(&Method::POST, path).is_some()
     }
 
     /// Only these routes can be pinned to a rank, or split into prefill and decode.

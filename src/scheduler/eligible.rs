@@ -40,7 +40,7 @@ impl Pool {
         } else if has_regular() {
             alone(Role::Regular)
         } else {
-            let message = "`n` above 1 is not supported where SGLang's prefill and decode are apart.";
+            let message = "SGLang needs a regular worker for `n` above 1, or for `echo` with `logprobs`.";
             Err(Shortage::Refused(Refusal::invalid(message)))
         }
     }

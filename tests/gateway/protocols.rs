@@ -102,20 +102,29 @@ async fn prefills_prompt_logprobs_are_merged_in() {
         assert_eq!(answers.len(), 4 * items);
         for answer in answers {
             assert_eq!(answer["meta_info"]["input_token_logprobs"], json!([[-0.5, answer["index"], null]]));
+            assert_eq!(answer["meta_info"]["input_top_logprobs_shape"], json!([1, 1]));
             assert_eq!(answer["meta_info"]["completion_tokens"], 3);
         }
     }
 }
 
 #[tokio::test]
-async fn several_samples_need_a_regular_sglang_worker() {
+async fn several_samples_and_echoed_logprobs_need_a_regular_sglang_worker() {
     let ((prefill, decode), regular) = (Engine::sglang().pair().await, Engine::sglang().start().await);
-    let gateway = Gateway::before(&[&prefill, &decode], "").await;
-    gateway.post(CHAT, json!({"n": 2})).send().await.refused(400, "`n`");
-    gateway.post("/generate", json!({"sampling_params": {"n": 2}})).send().await.refused(400, "`n`");
-    gateway.reconfigure(&pool("main", "round_robin", &[&prefill, &decode, &regular])).await;
-    assert_eq!(gateway.post(CHAT, json!({"n": 2})).send().await.ok().engine(), regular.url);
+    let without = Gateway::before(&[&prefill, &decode], "").await;
+    let with_regular = Gateway::before(&[&prefill, &decode, &regular], "").await;
+    for (path, body, cause) in [
+        (CHAT, json!({"n": 2}), "`n`"),
+        ("/generate", json!({"sampling_params": {"n": 2}}), "`n`"),
+        ("/v1/completions", json!({"echo": true, "logprobs": 1}), "`echo`"),
+    ] {
+        without.post(path, &body).send().await.refused(400, cause);
+        assert_eq!(with_regular.post(path, &body).send().await.ok().engine(), regular.url);
+    }
     assert_eq!(prefill.count() + decode.count(), 0);
+    for body in [json!({"echo": true}), json!({"echo": false, "logprobs": 1})] {
+        without.post("/v1/completions", body).send().await.ok();
+    }
 }
 
 #[tokio::test]
@@ -146,6 +155,8 @@ async fn vllms_prefill_leg_stops_at_one_token_and_decode_keeps_the_clients_optio
         assert_eq!(to_prefill["ignore_eos"] == true, connector == MOONCAKE);
         assert_eq!(to_decode[TRANSFER]["do_remote_prefill"], true);
         assert_eq!(*to_decode, with(body.clone(), json!({TRANSFER: to_decode[TRANSFER]})));
+        gateway.post("/v1/messages", json!({"min_tokens": 8})).send().await.ok();
+        assert_eq!(prefill.last().json["min_tokens"], json!((connector == MOONCAKE).then_some(1)));
     }
 }
 
@@ -154,9 +165,15 @@ async fn vllms_decode_works_alone_where_no_transfer_fits() {
     let (prefill, decode) = Engine::vllm().pair().await;
     let script = r#"fn pick(req, targets) { if req.leg == "prefill" && req.max_tokens == 1 { skip() } else { targets.next() } }"#;
     let gateway = Gateway::scripted(script, &[&prefill, &decode], "").await;
-    for body in
-        [json!({"n": 2}), json!({"prompt": ["a", "b"]}), json!({"use_beam_search": true}), json!({"max_tokens": 1})]
-    {
+    for body in [
+        json!({"n": 2}),
+        json!({"prompt": ["a", "b"]}),
+        json!({"prompt_embeds": ["a", "b"]}),
+        json!({"prompt_logprobs": 0}),
+        json!({"echo": true, "logprobs": 1}),
+        json!({"use_beam_search": true}),
+        json!({"max_tokens": 1}),
+    ] {
         gateway.post("/v1/completions", &body).send().await.ok();
         assert_eq!((prefill.count(), &decode.last().json), (0, &body));
     }

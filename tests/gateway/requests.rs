@@ -19,8 +19,25 @@ async fn a_body_arrives_byte_for_byte() {
             assert_eq!((&*engine.last().path, &*engine.last().text()), (path, body));
         }
     }
-    gateway.post(CHAT, "\u{feff}{}").send().await.ok();
-    assert_eq!(engine.last().text(), "{}");
+}
+
+#[tokio::test]
+async fn a_saved_file_is_understood_in_whatever_letter_case_it_is_sent() {
+    let engine = Engine::vllm().ranks(2).start().await;
+    let gateway = Gateway::before(&[&engine], "[tenants.ann]\nkeys = 'ka'").await;
+    let saved = "\u{feff}\r\n{\r\n\t\"user\": \"é\",\r\n\r\n\t\"data_parallel_rank\": 1\r\n}\r\n\r\n";
+    let sized = format!("CONTENT-LENGTH: {}", saved.len());
+    let chunks = format!("{:X}\r\n{saved}\r\n0\r\n\r\n", saved.len());
+    for (headers, body) in [
+        (["AUTHORIZATION: BEARER ka", "Content-Type: Application/JSON; charset=UTF-8", &sized], saved),
+        (["authorization: bearer  ka ", "Content-Encoding: Identity", &sized], saved),
+        (["X-Api-Key: ka", "Content-Encoding:", "Transfer-Encoding: Chunked"], &chunks),
+    ] {
+        let mut client = gateway.raw_chat(&headers).await;
+        client.send(body).await;
+        assert!(client.until("\r\n").await.contains(" 200 "), "{headers:?}");
+        assert_eq!((&engine.last().json, engine.last().rank), (&json!({"user": "é"}), Some(1)));
+    }
 }
 
 #[tokio::test]
@@ -89,6 +106,20 @@ async fn connections_are_kept_on_both_sides_and_after_a_refusal() {
     assert_eq!(engine.last().earlier, engine.received()[0].earlier + 3);
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn idle_connections_to_a_worker_are_closed() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], QUICK_CHECKS).await;
+    let descriptors = gateway.footprint().1;
+    engine.always(Act::Slowly(std::time::Duration::from_millis(500)));
+    for reply in [(); 32].map(|()| gateway.chat().spawn()) {
+        reply.await.unwrap().ok();
+    }
+    assert!(engine.received().iter().filter(|request| request.earlier == 0).count() > 4);
+    eventually("the burst's connections are closed", async || gateway.footprint().1 <= descriptors + 1).await;
+}
+
 #[tokio::test]
 async fn an_http_1_0_client_is_served() {
     let engine = Engine::generic().start().await;
@@ -116,6 +147,7 @@ async fn a_bad_request_gets_an_error_that_names_the_cause() {
     }
     gateway.chat().body(&b"{\"a\":\"\xff\"}"[..]).send().await.refused(400, "UTF-8");
     gateway.post(CHAT, json!({"model": 1})).send().await.refused(400, "`model`");
+    gateway.post(CHAT, json!({"vllm_xargs": []})).send().await.refused(400, "`vllm_xargs`");
     gateway.chat().header("content-encoding", "gzip").send().await.refused(415, "compressed");
     gateway.get(CHAT).send().await.refused(405, "POST");
     for chunks in ["zz\r\n{}\r\n0\r\n\r\n", "2\r\n{}xx0\r\n\r\n"] {

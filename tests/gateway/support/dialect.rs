@@ -198,6 +198,7 @@ fn generate(spec: &Spec, path: &str, body: &Value, extra: Value) -> Answer {
         let mut meta = json!({"prompt_tokens": 7, "completion_tokens": count, "cached_tokens": 4});
         if body["return_logprob"] == true {
             meta["input_token_logprobs"] = if spec.role == "decode" { json!([]) } else { json!([[-0.5, item, null]]) };
+            meta["input_top_logprobs_shape"] = json!([u8::from(spec.role != "decode"), 1]);
         }
         json!({"text": text, "index": item, "meta_info": meta})
     };
