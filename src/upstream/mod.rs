@@ -1,4 +1,4 @@
-//! HTTP/1.1 to one worker, over Pingora's transport. A request takes one write, and an open stream a 2 KiB buffer.
+//! HTTP/1.1 to one worker, over Pingora's transport. A request takes one write, and a waiting stream no buffer.
 
 mod framing;
 mod reply;
@@ -69,7 +69,7 @@ pub struct Endpoint {
     pub suspect: Notify,
     /// The one that last worked comes first.
     addresses: Mutex<(Vec<SocketAddr>, Seconds)>,
-    idle: Mutex<Vec<(Connection, Seconds)>>,
+    idle: Mutex<Vec<(Stream, Seconds)>>,
 }
 
 struct Connection {
@@ -95,7 +95,7 @@ impl Endpoint {
     pub async fn send(self: &Arc<Self>, dialer: &Dialer, request: &[&[u8]]) -> Result<Reply, Error> {
         let idle = self.idle.lock().pop().filter(|(_, since)| clock::now() - since < KEEP_IDLE);
         // A kept connection may have been closed just now. If it gives not one byte, a fresh one is tried.
-        if let Some((mut connection, _)) = idle
+        if let Some(mut connection) = idle.map(|(stream, _)| Connection { stream, buffer: BytesMut::new() })
             && let Ok(sent_whole) = connection.exchange(request).await
         {
             return Ok(Reply::read(connection, sent_whole.then(|| self.clone())).await?);
@@ -152,11 +152,8 @@ impl Endpoint {
         if addresses.is_empty() { Err(Error::Connect("the host name does not resolve")) } else { Ok(addresses) }
     }
 
-    fn keep(&self, mut connection: Connection) {
-        if connection.buffer.try_reclaim(2 * READ_BYTES) {
-            connection.buffer = BytesMut::new();
-        }
-        self.idle.lock().push((connection, clock::now()));
+    fn keep(&self, stream: Stream) {
+        self.idle.lock().push((stream, clock::now()));
     }
 }
 
@@ -204,8 +201,16 @@ impl Connection {
 
     /// Reads more into the buffer, which gets room for `wanted` bytes. The end of the stream is an error.
     async fn fill(&mut self, wanted: usize) -> io::Result<()> {
-        self.buffer.reserve(wanted);
-        match self.stream.read_buf(&mut self.buffer).await? {
+        let read = std::future::poll_fn(|context| {
+            self.buffer.reserve(wanted);
+            let read = std::pin::pin!(self.stream.read_buf(&mut self.buffer)).poll(context);
+            if self.buffer.is_empty() {
+                // By the next token this memory would have left the processor's cache, and a new buffer has not.
+                self.buffer = BytesMut::new();
+            }
+            read
+        });
+        match read.await? {
             0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed before the answer was complete")),
             _ => Ok(()),
         }

@@ -117,14 +117,14 @@ impl Reply {
                 self.release();
             } else if piece.is_empty() {
                 // Reads grow while the worker fills them, so a large answer takes few and a token stream little room.
-                match connection.fill(self.read_size - 256).await {
+                match connection.fill(self.read_size).await {
                     Err(error)
                         if error.kind() == io::ErrorKind::UnexpectedEof && self.framing == Framing::UntilClose =>
                     {
                         self.framing = Framing::DONE;
                     }
                     Err(error) => return Err(error),
-                    Ok(()) if connection.buffer.len() < self.read_size - 256 => {}
+                    Ok(()) if connection.buffer.len() < self.read_size => {}
                     Ok(()) => self.read_size = MAX_READ.min(self.read_size * 8),
                 }
             }
@@ -157,7 +157,7 @@ impl Reply {
         if let (Some(connection), Some(home)) = (self.connection.take(), self.home.take())
             && connection.buffer.is_empty()
         {
-            home.keep(connection);
+            home.keep(connection.stream);
         }
     }
 }
