@@ -54,11 +54,14 @@ impl ServerApp for Front {
         let mut start = [0; 4];
         tokio::time::timeout(IDLE, stream.try_peek(&mut start)).await.ok()?.ok()?;
         let is_cleartext_h2 = start == *b"PRI ";
+        let patience = self.gateway.snapshot.load().settings.config.timeouts.client.0;
+        if is_cleartext_h2 {
+            tokio::time::timeout(patience, stream.try_peek(&mut [0; 24])).await.ok()?.ok()?;
+        }
         let app = if is_cleartext_h2 { &self.cleartext_h2 } else { &self.negotiated };
         if is_cleartext_h2 || stream.selected_alpn_proto() == Some(ALPN::H2) {
             return self.http2.track_future(app.process_new(stream, shutdown)).await;
         }
-        let patience = self.gateway.snapshot.load().settings.config.timeouts.client.as_seconds();
-        with_head_deadlines(patience, app.process_new(Tap::wrap(stream), shutdown)).await
+        with_head_deadlines(patience.as_secs_f64(), app.process_new(Tap::wrap(stream), shutdown)).await
     }
 }

@@ -188,7 +188,9 @@ async fn a_slow_head_or_upload_is_ended() {
         assert!(silence.contains(" 408 ") && trickling.contains(" 408 "), "{path}: {silence}{trickling}");
     });
     let (head, _, over_http2) = tokio::join!(head, join_all(uploads), withhold_body(&gateway, CHAT));
-    assert_eq!((&*head, over_http2), ("", 408));
+    let mut half_a_preface = gateway.raw().await;
+    half_a_preface.send("PRI * HTTP/2.0").await;
+    assert_eq!((&*head, over_http2, &*half_a_preface.rest().await), ("", 408, ""));
     call.finish().await;
     stream.rest().await.ok();
     gateway.settles().await;
