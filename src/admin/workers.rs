@@ -62,22 +62,23 @@ pub async fn answer(gateway: &Gateway, Parts { method, uri, .. }: &Parts, body: 
             let fields = Fields::parse(body)?;
             let url = fields.url.clone().ok_or_else(|| Refusal::invalid("A worker needs a `url`."))?;
             let served = choose(&pools, fields.model_id.as_deref())?;
-            gateway.register(&served.pool.name, fields.apply(WorkerConfig::new(url.clone(), None), served)?).await?;
+            let worker = fields.apply(WorkerConfig::new(url.clone(), None), served)?;
+            gateway.registry.put(&served.pool.name, worker).await?;
             log::info!("pool {}: {url} is registered", served.pool.name);
             (&served.pool.name, url)
         }
         (&Method::PUT | &Method::PATCH | &Method::DELETE, Some(id)) => {
             let (served, worker) = find(&pools, id)?;
             let (pool, url) = (&served.pool.name, worker.config.url.clone());
-            let registered = gateway.registered(pool, &url).ok_or_else(|| {
+            let registered = gateway.registry.get(pool, &url).ok_or_else(|| {
                 let message = format!("{url} comes from the config file or from discovery, so change it there.");
                 Refusal::new(StatusCode::CONFLICT, "not_registered", message)
             })?;
             if method == Method::DELETE {
-                gateway.deregister(pool, &url).await;
+                gateway.registry.remove(pool, &url).await?;
                 log::info!("pool {pool}: {url} is no longer registered");
             } else {
-                gateway.register(pool, Fields::parse(body)?.apply(registered, served)?).await?;
+                gateway.registry.put(pool, Fields::parse(body)?.apply(registered, served)?).await?;
             }
             (pool, url)
         }

@@ -5,7 +5,9 @@ mod files;
 mod parse;
 mod pool;
 mod replicas;
+mod secret;
 mod telemetry;
+mod validate;
 mod values;
 
 use std::collections::BTreeMap;
@@ -21,8 +23,9 @@ pub use files::Files;
 pub use parse::{Mistake, Source};
 pub use pool::{CacheEvents, Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
 pub use replicas::Replicas;
+pub use secret::{Secret, Secrets};
 pub use telemetry::{OtlpConfig, TelemetryConfig};
-pub use values::{Period, Secret, Secrets, Size, WorkerUrl, parse_address};
+pub use values::{Period, Size, WorkerUrl, parse_address};
 
 /// A shunter gateway's configuration.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

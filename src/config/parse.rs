@@ -1,11 +1,10 @@
-//! From TOML text to a checked `Config`, with each mistake pinned to its line.
+//! From TOML text to a value, with each mistake pinned to its line.
 
-use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Config, Engine, PoolConfig, Role};
 use crate::error::{Diagnostic, nearest};
 
 /// A TOML file's name and text.
@@ -25,6 +24,11 @@ pub struct Mistake {
 impl Mistake {
     pub fn new(path: &[&str], message: impl ToString) -> Self {
         Self { path: path.iter().map(|key| (*key).to_owned()).collect(), message: message.to_string() }
+    }
+
+    /// For `map_err`.
+    pub fn at<E: Display>(path: &[&str]) -> impl Fn(E) -> Self {
+        move |error| Self::new(path, format!("{error:#}"))
     }
 }
 
@@ -60,82 +64,4 @@ fn with_nearest_name(message: &str) -> Option<String> {
     let (unknown, expected) = message.split_once(", expected").filter(|_| message.starts_with("unknown "))?;
     let near = nearest(unknown.split('`').nth(1)?, expected.split('`').skip(1).step_by(2))?;
     Some(format!("{}; did you mean `{near}`?", unknown.replace("unknown field", "unknown key")))
-}
-
-impl Config {
-    /// Finds what the types cannot express.
-    pub fn validate(&self) -> Result<(), Mistake> {
-        if self.pools.is_empty() {
-            return Err(Mistake::new(&["pools"], "there is no pool; add a [pools.NAME] table with its workers"));
-        }
-        // Metrics keep the empty name for requests that reach no pool.
-        if self.pools.contains_key("") {
-            return Err(Mistake::new(&["pools", ""], "a pool needs a name"));
-        }
-        if !(0.0..=10.0).contains(&self.retries.budget) {
-            return Err(Mistake::new(&["retries", "budget"], "the budget is between 0 and 10"));
-        }
-        if self.limits.body.bytes() > self.limits.buffered.bytes() {
-            return Err(Mistake::new(&["limits"], format!("`body` is over `buffered` ({})", self.limits.buffered)));
-        }
-        if self.kubernetes.token.is_some() && self.kubernetes.url.as_ref().is_some_and(|url| !url.is_tls()) {
-            return Err(Mistake::new(&["kubernetes", "url"], "a token is only sent over https"));
-        }
-        let mut owners = HashMap::new();
-        for (name, pool) in &self.pools {
-            let mistake = |key, message| Mistake::new(&["pools", name, key], message);
-            let models = pool.models.iter().map(|model| ("models", format!("the model `{model}`")));
-            let paths = pool.passthrough.iter().map(|path| ("passthrough", format!("the path `{path}`")));
-            for (key, claim) in models.chain(paths).chain(pool.default.then(|| ("default", "`default`".into()))) {
-                if let Some(other) = owners.insert(claim.clone(), name).filter(|other| *other != name) {
-                    return Err(mistake(key, format!("{claim} already belongs to pool `{other}`")));
-                }
-            }
-            let exposed = self.tenants.is_empty() && !self.server.listen.ip().is_loopback();
-            if exposed && pool.api_key.is_some() && !pool.allow_anonymous {
-                let message =
-                    "anyone who reaches the gateway could use this key; add a tenant, or set `allow_anonymous`";
-                return Err(mistake("api_key", message.into()));
-            }
-            pool.validate(name)?;
-        }
-        Ok(())
-    }
-}
-
-impl PoolConfig {
-    fn validate(&self, name: &str) -> Result<(), Mistake> {
-        let mistake = |key, message: &str| Err(Mistake::new(&["pools", name, key], message));
-        let listed = self.workers.iter().chain(&self.dns).map(|worker| worker.role);
-        let roles = listed.chain(self.kubernetes.iter().map(|pods| pods.role));
-        let roles: Vec<_> = roles.chain(self.registration.then_some(None)).collect();
-        let has = |role| roles.contains(&Some(role));
-        if roles.is_empty() {
-            let remedy = "give it `workers`, `dns`, `kubernetes` or `registration`";
-            return mistake("workers", &format!("pool `{name}` has no workers; {remedy}"));
-        }
-        if !roles.contains(&None) && has(Role::Prefill) != has(Role::Decode) {
-            return mistake("workers", "prefill and decode workers only serve together; this pool has one kind");
-        }
-        if self.engine == Some(Engine::Openai) && (has(Role::Prefill) || has(Role::Decode)) {
-            return mistake("engine", "prefill and decode workers need the engine `sglang` or `vllm`");
-        }
-        if self.connector.is_some() && self.engine.is_some_and(|engine| engine != Engine::Vllm) {
-            return mistake("connector", "only vLLM has a connector");
-        }
-        if self.passthrough.iter().any(|path| !path.starts_with('/') || path.contains(['*', '?'])) {
-            return mistake("passthrough", "expected exact paths, such as \"/v1/audio/transcriptions\"");
-        }
-        if self.kubernetes.iter().any(|pods| pods.selector.trim().is_empty()) {
-            return mistake("kubernetes", "an empty selector would make a worker of every pod");
-        }
-        for (key, workers) in [("workers", &self.workers), ("dns", &self.dns)] {
-            let mut urls = HashSet::new();
-            if let Some(index) = workers.iter().position(|worker| !urls.insert(&worker.url)) {
-                let message = format!("{} is listed twice", workers[index].url);
-                return Err(Mistake::new(&["pools", name, key, &index.to_string(), "url"], message));
-            }
-        }
-        Ok(())
-    }
 }

@@ -1,3 +1,5 @@
+//! The `[telemetry]` table.
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 

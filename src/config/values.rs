@@ -1,8 +1,7 @@
-//! Values that the file spells as text: periods, sizes, addresses, URLs and secrets.
+//! Values that the file spells as text: periods, sizes, addresses and URLs.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,8 +9,6 @@ use schemars::JsonSchema;
 use serde::de::{DeserializeOwned, Error, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use url::Url;
-
-use super::Files;
 
 /// A length of time, such as "250ms", "30s" or "2h".
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -149,68 +146,6 @@ impl TryFrom<String> for WorkerUrl {
 impl fmt::Display for WorkerUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(self.as_str())
-    }
-}
-
-/// A key, or where to find it. A file or variable may hold several, one to a line, with `#` comments.
-#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
-#[serde(untagged, deny_unknown_fields, expecting = "expected a key, { file = \"path\" } or { env = \"NAME\" }")]
-pub enum Secret {
-    Text(String),
-    File { file: PathBuf },
-    Env { env: String },
-}
-
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a key, { file = \"path\" }, { env = \"NAME\" } or a list of these")]
-pub enum Secrets {
-    Many(Vec<Secret>),
-    One(Secret),
-}
-
-impl Secret {
-    /// The variable `name`, if it is set.
-    pub fn from_env(name: &str) -> Option<Self> {
-        std::env::var_os(name).filter(|value| !value.is_empty()).map(|_| Self::Env { env: name.into() })
-    }
-
-    pub fn read_one(&self, files: &mut Files) -> Result<String, String> {
-        let [key] = self.read(files)?.try_into().map_err(|_| "expected one key, and found several")?;
-        Ok(key)
-    }
-
-    fn read(&self, files: &mut Files) -> Result<Vec<String>, String> {
-        let (origin, text) = match self {
-            Self::Text(text) => ("the text".into(), text.clone()),
-            Self::File { file } => (file.display().to_string(), files.read(file).map_err(|error| error.to_string())?),
-            Self::Env { env } => (format!("${env}"), std::env::var(env).map_err(|error| format!("${env}: {error}"))?),
-        };
-        let mut keys = Vec::new();
-        for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
-            let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
-            match (words.next(), words.next()) {
-                (None, _) => {}
-                (Some(key), None) if key.bytes().all(|byte| byte.is_ascii_graphic()) => keys.push(key.to_owned()),
-                _ => return Err(format!("line {number} of {origin} is not one key of visible ASCII characters")),
-            }
-        }
-        if keys.is_empty() { Err(format!("{origin} holds no key")) } else { Ok(keys) }
-    }
-}
-
-impl Secrets {
-    pub fn read(&self, files: &mut Files) -> Result<Vec<String>, String> {
-        let secrets = match self {
-            Self::Many(secrets) => secrets,
-            Self::One(secret) => std::slice::from_ref(secret),
-        };
-        Ok(secrets.iter().map(|secret| secret.read(files)).collect::<Result<Vec<_>, _>>()?.concat())
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("Secret(..)")
     }
 }
 

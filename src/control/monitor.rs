@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use tokio::task::AbortHandle;
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::probe::{Probe, Unwell};
-use super::{Gateway, ServedPool};
+use super::{Gateway, Snapshot};
 use crate::clock::{self, Seconds};
-use crate::config::{Connector, Engine, PoolConfig, Role, WorkerConfig, WorkerUrl};
+use crate::config::{Connector, Engine, Health, PoolConfig, Role, WorkerConfig, WorkerUrl};
 use crate::events::Subscription;
-use crate::fleet::{Description, Report, Status, Target, Worker};
+use crate::fleet::{Description, Fleet, Report, Status, Target, Worker};
 use crate::upstream::{self, Endpoint};
 
 /// Workers can be resized and can load adapters while running.
@@ -23,7 +24,7 @@ const MIN_PAUSE: Duration = Duration::from_millis(50);
 pub struct Monitor {
     endpoint: Arc<Endpoint>,
     report: Arc<Mutex<Report>>,
-    task: Option<AbortHandle>,
+    task: Option<AbortOnDropHandle<Option<()>>>,
 }
 
 impl Monitor {
@@ -45,28 +46,53 @@ impl Monitor {
         worker
     }
 
+    pub fn is_down(&self) -> bool {
+        matches!(self.report.lock().status, Status::Down(_))
+    }
+
     /// To be called once the worker is in the snapshot, which is where the task reads its settings.
-    pub fn ensure_started(&mut self, gateway: &Arc<Gateway>, pool: &str) {
+    pub fn ensure_started(&mut self, gateway: &Arc<Gateway>, pool: &str, changed: &Arc<Notify>) {
         self.task.get_or_insert_with(|| {
-            let (gateway, pool, endpoint, report) =
-                (gateway.clone(), pool.into(), self.endpoint.clone(), self.report.clone());
-            tokio::spawn(Watch { gateway, pool, endpoint, report, described: None, started: None, misses: 0 }.run())
-                .abort_handle()
+            let (endpoint, report, changed) = (self.endpoint.clone(), self.report.clone(), changed.clone());
+            let checker =
+                Checker { pool: pool.into(), endpoint, report, changed, described: None, started: None, misses: 0 };
+            AbortOnDropHandle::new(tokio::spawn(checker.run(gateway.clone())))
         });
     }
 }
 
-impl Drop for Monitor {
-    fn drop(&mut self) {
-        self.task.iter().for_each(AbortHandle::abort);
+/// What one check needs of the snapshot. Holding more would let each slow worker keep a whole version of its pool.
+struct Round {
+    probe: Probe,
+    rules: Health,
+    stated: Option<Engine>,
+    connector: Connector,
+    has_events: bool,
+    fleet: Arc<Fleet>,
+    targets: Vec<Target>,
+}
+
+impl Round {
+    fn of(snapshot: &Snapshot, pool: &str, endpoint: &Arc<Endpoint>) -> Option<Self> {
+        let (served, config) = (snapshot.pool(pool)?, &snapshot.settings.config);
+        let (dialer, key) = (served.dialer.clone(), served.key.clone());
+        Some(Self {
+            probe: Probe { endpoint: endpoint.clone(), dialer, key, timeout: config.health.timeout.0 },
+            rules: config.health.clone(),
+            stated: config.pools[pool].engine,
+            connector: served.pool.connector,
+            has_events: config.pools[pool].cache_events.is_some(),
+            fleet: served.pool.state.fleet.clone(),
+            targets: served.pool.targets_of(endpoint.url.as_str()).into(),
+        })
     }
 }
 
-struct Watch {
-    gateway: Arc<Gateway>,
+struct Checker {
     pool: String,
     endpoint: Arc<Endpoint>,
     report: Arc<Mutex<Report>>,
+    changed: Arc<Notify>,
     /// When, as which stated engine, and the health route found then.
     described: Option<(Seconds, Option<Engine>, &'static str)>,
     /// The latest start time that it has reported.
@@ -74,40 +100,22 @@ struct Watch {
     misses: u32,
 }
 
-impl Watch {
-    async fn run(mut self) -> Option<()> {
+impl Checker {
+    async fn run(mut self, gateway: Arc<Gateway>) -> Option<()> {
         let mut events = Subscription::default();
         loop {
-            let snapshot = self.gateway.snapshot.load_full();
-            let (served, rules) = (snapshot.pool(&self.pool)?.clone(), snapshot.settings.config.health.clone());
-            let stated = snapshot.settings.config.pools[&self.pool].engine;
-            let has_events = snapshot.settings.tokenizers.contains_key(&self.pool);
-            drop(snapshot);
-
-            let (endpoint, dialer, key) = (self.endpoint.clone(), served.dialer.clone(), served.key.clone());
-            let probe = Probe { endpoint, dialer, key, timeout: rules.timeout.0 };
+            let round = Round::of(&gateway.snapshot.load(), &self.pool, &self.endpoint)?;
             let mut report = self.report.lock().clone();
-            match self.check(&probe, &served, stated, &mut report).await {
-                Ok(()) => {
-                    report.epoch += u32::from(report.status != Status::Up);
-                    (report.status, self.misses) = (Status::Up, 0);
-                }
-                Err(error) => {
-                    self.misses = self.misses.saturating_add(1);
-                    if report.status != Status::Up || is_definite(&error) || self.misses >= rules.down_after.get() {
-                        (report.status, self.described) = (Status::Down(format!("{error:#}")), None);
-                    }
-                }
-            }
-            let followed = if has_events { served.pool.targets_of(self.endpoint.url.as_str()) } else { &[] };
-            events.renew(&served.pool, followed, |path| probe.json(path)).await;
-            drop(served);
+            let outcome = self.check(&round, &mut report).await;
+            self.judge(outcome, &round.rules, &mut report);
             let is_up = report.status == Status::Up;
             self.publish(report);
-            self.endpoint.close_stale();
+            let followed = if round.has_events && is_up { &round.targets[..] } else { &[] };
+            events.renew(&self.pool, &round.fleet, followed, |path| round.probe.json(path)).await;
+            self.endpoint.close_stale().await;
 
             // Jitter keeps a large fleet's checks from coming in one burst.
-            let pause = rules.interval.0.mul_f64(0.9 + 0.2 * fastrand::f64());
+            let pause = round.rules.interval.0.mul_f64(0.9 + 0.2 * fastrand::f64());
             tokio::time::sleep(pause.min(MIN_PAUSE)).await;
             tokio::select! {
                 () = tokio::time::sleep(pause.saturating_sub(MIN_PAUSE)) => {}
@@ -116,13 +124,8 @@ impl Watch {
         }
     }
 
-    async fn check(
-        &mut self,
-        probe: &Probe,
-        served: &ServedPool,
-        stated: Option<Engine>,
-        report: &mut Report,
-    ) -> Result<()> {
+    async fn check(&mut self, round: &Round, report: &mut Report) -> Result<()> {
+        let (probe, stated) = (&round.probe, round.stated);
         let known = self.described.filter(|(_, engine, _)| *engine == stated);
         if known.is_none_or(|(at, ..)| clock::now() - at > DESCRIBE_EVERY) {
             match (probe.describe(stated).await, known) {
@@ -135,24 +138,37 @@ impl Watch {
                 (Err(error), None) => return Err(error),
             }
         }
-        let targets = served.pool.targets_of(self.endpoint.url.as_str());
-        let (Some(description), Some((.., route)), [first, ..]) = (&mut report.description, self.described, targets)
+        let (Some(description), Some((.., route)), [first, ..]) =
+            (&mut report.description, self.described, &round.targets[..])
         else {
             return Ok(());
         };
         // A restart between two checks changes these ids, so they are asked for each time.
-        if needs_engine_ids(served.pool.connector, &first.worker) {
+        if needs_engine_ids(round.connector, &first.worker) {
             description.engine_ids = probe.engine_ids(first.worker.bootstrap_port).await?;
         }
         if known.is_some() {
             probe.get(route).await?;
-            let started = read_load(probe, description.engine, served, targets).await;
+            let started = read_load(round, description.engine).await;
             // Only a later start is a restart, since several processes may answer on one port.
             if started > self.started && std::mem::replace(&mut self.started, started).is_some() {
                 (report.epoch, self.described) = (report.epoch + 1, None);
             }
         }
         Ok(())
+    }
+
+    fn judge(&mut self, outcome: Result<()>, rules: &Health, report: &mut Report) {
+        let Err(error) = outcome else {
+            report.epoch += u32::from(report.status != Status::Up);
+            (report.status, self.misses) = (Status::Up, 0);
+            return;
+        };
+        self.misses = self.misses.saturating_add(1);
+        if report.status != Status::Up || is_definite(&error) || self.misses >= rules.down_after.get() {
+            // Its return voids its cache, which a new start time must not do once more.
+            (report.status, self.described, self.started) = (Status::Down(format!("{error:#}")), None, None);
+        }
     }
 
     fn publish(&self, report: Report) {
@@ -163,7 +179,7 @@ impl Watch {
             _ => log::info!("pool {}: {} is up", self.pool, self.endpoint.url),
         }
         if former != report {
-            self.gateway.topology_changed.notify_one();
+            self.changed.notify_one();
         }
     }
 }
@@ -187,8 +203,7 @@ fn carry_over(former: &Description, description: &mut Description) {
 }
 
 /// Reconciles the engine's figures with ours, and gives its start time. With no figures, outside load lapses.
-async fn read_load(probe: &Probe, engine: Engine, served: &ServedPool, targets: &[Target]) -> Option<f64> {
-    let fleet = &served.pool.state.fleet;
+async fn read_load(Round { probe, fleet, targets, .. }: &Round, engine: Engine) -> Option<f64> {
     let marks: Vec<_> = targets.iter().map(|target| fleet.loads.lock().slots[target.slot].mark()).collect();
     let readings = probe.readings(engine).await.unwrap_or_default();
     let by_local: Vec<_> = readings.by_rank.values().copied().collect();

@@ -92,8 +92,7 @@ impl Origin {
             try_out(&policy, &config, pool)?;
             policies.insert(name.clone(), policy);
         }
-        let settings = Settings::with_secrets(config, policies, files, running);
-        Ok(Settings { needs_restart, ..settings.map_err(|mistake| source.locate(mistake))? })
+        Settings::new(config, policies, needs_restart, files, running).map_err(|mistake| source.locate(mistake))
     }
 }
 
@@ -103,68 +102,57 @@ impl Settings {
         self.tokenizers.get(&*pool.name).filter(|_| pool.policy.reads_prompt)
     }
 
-    fn with_secrets(
+    /// Reads the keys, certificates and tokenizers that the config names.
+    fn new(
         config: Config,
         policies: BTreeMap<String, Arc<Policy>>,
+        needs_restart: bool,
         files: &mut Files,
         running: Option<&Self>,
     ) -> Result<Self, Mistake> {
-        let mut worker_keys = BTreeMap::new();
-        for (name, secret) in config.pools.iter().filter_map(|(name, pool)| Some((name, pool.api_key.as_ref()?))) {
-            let key = secret.read_one(files).map_err(|error| Mistake::new(&["pools", name, "api_key"], error))?;
-            worker_keys.insert(name.clone(), key.into());
+        let (mut worker_keys, mut tokenizers) = (BTreeMap::new(), BTreeMap::new());
+        for (name, pool) in &config.pools {
+            if let Some(secret) = &pool.api_key {
+                let key = secret.read_one(files).map_err(Mistake::at(&["pools", name, "api_key"]))?;
+                worker_keys.insert(name.clone(), key.into());
+            }
+            if let Some(stated) = &pool.cache_events {
+                let running = running.and_then(|running| running.tokenizers.get(name)).map(Arc::as_ref);
+                let tokenizer =
+                    Tokenizer::load(stated, files, running).map_err(Mistake::at(&["pools", name, "cache_events"]))?;
+                tokenizers.insert(name.clone(), tokenizer.into());
+            }
         }
-
-        let at_token = |error| Mistake::new(&["access", "admin_token"], error);
-        let admin_token = config.access.admin_token.clone().or_else(|| Secret::from_env(ADMIN_TOKEN_VARIABLE));
-        let admin_token = admin_token.map(|secret| secret.read_one(files)).transpose().map_err(at_token)?;
-        if admin_token.is_none() && !config.server.admin.ip().is_loopback() {
-            let message = format!(
-                "the admin listener at {} needs a token; set `access.admin_token` or {ADMIN_TOKEN_VARIABLE}",
-                config.server.admin
-            );
-            return Err(Mistake::new(&["server", "admin"], message));
-        }
-
         let certificate = config.server.tls.as_ref().map(|stated| tls::certificate(stated, files));
-        let certificate = certificate.transpose().map_err(|error| Mistake::new(&["server", "tls"], error))?;
         let worker_ca = config.server.worker_ca.as_ref().map(|path| tls::authorities(path, files));
-        let worker_ca = worker_ca.transpose().map_err(|error| Mistake::new(&["server", "worker_ca"], error))?;
         let store = config.replicas.as_ref().map(|replicas| Store::read(replicas, files));
-        let store = store.transpose().map_err(|error| Mistake::new(&["replicas", "store"], error))?;
-        let tokenizers = tokenizers(&config, files, running)?;
-        let tenants = tenants(&config, files, running)?;
-        let destinations = Destinations::new(&config.telemetry, files)?;
-        let cluster = cluster(&config.kubernetes, files)?;
         Ok(Self {
+            admin_token: admin_token(&config, files)?,
+            certificate: certificate.transpose().map_err(Mistake::at(&["server", "tls"]))?,
+            worker_ca: worker_ca.transpose().map_err(Mistake::at(&["server", "worker_ca"]))?,
+            store: store.transpose().map_err(Mistake::at(&["replicas", "store"]))?,
+            tenants: tenants(&config, files, running)?,
+            destinations: Destinations::new(&config.telemetry, files)?,
+            cluster: cluster(&config.kubernetes, files)?,
             config,
             policies,
             worker_keys,
             tokenizers,
-            tenants,
-            admin_token,
-            certificate,
-            worker_ca,
-            destinations,
-            store,
-            cluster,
-            needs_restart: false,
+            needs_restart,
         })
     }
 }
 
-fn tokenizers(
-    config: &Config,
-    files: &mut Files,
-    running: Option<&Settings>,
-) -> Result<BTreeMap<String, Arc<Tokenizer>>, Mistake> {
-    let stated = config.pools.iter().filter_map(|(name, pool)| Some((name, pool.cache_events.as_ref()?)));
-    let load = |(name, stated): (&String, _)| {
-        let running = running.and_then(|running| running.tokenizers.get(name)).map(Arc::as_ref);
-        let mistake = |error| Mistake::new(&["pools", name, "cache_events"], format!("{error:#}"));
-        Ok((name.clone(), Tokenizer::load(stated, files, running).map_err(mistake)?.into()))
-    };
-    stated.map(load).collect()
+fn admin_token(config: &Config, files: &mut Files) -> Result<Option<String>, Mistake> {
+    let (admin, stated) = (config.server.admin, config.access.admin_token.clone());
+    match stated.or_else(|| Secret::from_env(ADMIN_TOKEN_VARIABLE)) {
+        Some(secret) => secret.read_one(files).map(Some).map_err(Mistake::at(&["access", "admin_token"])),
+        None if admin.ip().is_loopback() => Ok(None),
+        None => {
+            let remedy = format!("set `access.admin_token` or {ADMIN_TOKEN_VARIABLE}");
+            Err(Mistake::new(&["server", "admin"], format!("the admin listener at {admin} needs a token; {remedy}")))
+        }
+    }
 }
 
 fn tenants(
@@ -201,10 +189,10 @@ fn tenants(
 /// Checks the files now, so that `check` finds a mistake, but keeps only their paths, so that they can rotate.
 fn cluster(stated: &Kubernetes, files: &mut Files) -> Result<Kubernetes, Mistake> {
     let ca = stated.ca.as_ref().map(|path| tls::authorities(path, files));
-    let ca = ca.transpose().map_err(|error| Mistake::new(&["kubernetes", "ca"], error))?;
+    let ca = ca.transpose().map_err(Mistake::at(&["kubernetes", "ca"]))?;
     let mut token = stated.token.clone();
     if let Some(token) = &mut token {
-        token.read_one(files).map_err(|error| Mistake::new(&["kubernetes", "token"], error))?;
+        token.read_one(files).map_err(Mistake::at(&["kubernetes", "token"]))?;
         if let Secret::File { file } = token {
             *file = files.locate(&file);
         }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::Settings;
+use super::retry_budget::RetryBudget;
 use crate::error::{Refusal, excerpt};
 use crate::metrics::PoolMetrics;
 use crate::scheduler::{Pool, by_model};
@@ -37,29 +37,6 @@ impl ServedPool {
     /// Whether a source of workers, or a worker, is still being asked for the first time.
     pub fn is_starting(&self) -> bool {
         self.is_discovering || self.pool.is_probing()
-    }
-}
-
-/// Lets a burst of retries through, as when a worker dies, but not a storm.
-pub struct RetryBudget(Mutex<f64>);
-
-impl Default for RetryBudget {
-    fn default() -> Self {
-        Self(Mutex::new(100.0))
-    }
-}
-
-impl RetryBudget {
-    pub fn earn(&self, retries: f64) {
-        let mut saved = self.0.lock();
-        *saved = (*saved + retries).min(1000.0);
-    }
-
-    pub fn spend(&self) -> bool {
-        let mut saved = self.0.lock();
-        let allowed = *saved >= 1.0;
-        *saved -= f64::from(u8::from(allowed));
-        allowed
     }
 }
 

@@ -7,9 +7,8 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use crate::config::{CacheEvents, Files};
-use crate::fleet::Target;
+use crate::fleet::{Fleet, Target};
 use crate::request::Request;
-use crate::scheduler::Pool;
 
 pub enum Tokenizer {}
 
@@ -27,5 +26,5 @@ impl Tokenizer {
 pub struct Subscription {}
 
 impl Subscription {
-    pub async fn renew<F>(&mut self, _: &Pool, _: &[Target], _: impl FnOnce(&'static str) -> F) {}
+    pub async fn renew<F>(&mut self, _: &str, _: &Arc<Fleet>, _: &[Target], _: impl FnOnce(&'static str) -> F) {}
 }

@@ -16,7 +16,6 @@ use super::source::Source;
 use super::wire::Batch;
 use crate::clock::{self, Seconds};
 use crate::fleet::{Fleet, Target};
-use crate::scheduler::Pool;
 use crate::throttle::throttled;
 
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -35,10 +34,10 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new(pool: &Pool, target: &Target, source: Source) -> Self {
-        let name = format!("pool {}: cache events of {} rank {}", pool.name, target.worker.url(), target.rank());
-        let fleet = pool.state.fleet.clone();
-        Self { name, source, mirror: Mirror::new(fleet.clone(), target.slot), fleet, last: None, is_live: false }
+    pub fn new(pool: &str, fleet: &Arc<Fleet>, target: &Target, source: Source) -> Self {
+        let name = format!("pool {pool}: cache events of {} rank {}", target.worker.url(), target.rank());
+        let mirror = Mirror::new(fleet.clone(), target.slot);
+        Self { name, source, mirror, fleet: fleet.clone(), last: None, is_live: false }
     }
 
     pub async fn run(mut self) {

@@ -11,6 +11,8 @@ mod template;
 mod tokenizer;
 mod wire;
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use serde_json::Value;
 use tokio::task::JoinSet;
@@ -19,8 +21,7 @@ pub use tokenizer::Tokenizer;
 
 use self::feed::Feed;
 use crate::clock::{self, Seconds};
-use crate::fleet::{Status, Target};
-use crate::scheduler::Pool;
+use crate::fleet::{Fleet, Status, Target};
 
 /// A worker that names no sources is asked again this often.
 const ASK_EVERY: Seconds = 10.0;
@@ -37,8 +38,13 @@ pub struct Subscription {
 
 impl Subscription {
     /// Follows `targets`, which are one worker's or none. `ask` gets a page of that worker.
-    pub async fn renew<F>(&mut self, pool: &Pool, targets: &[Target], ask: impl FnOnce(&'static str) -> F)
-    where
+    pub async fn renew<F>(
+        &mut self,
+        pool: &str,
+        fleet: &Arc<Fleet>,
+        targets: &[Target],
+        ask: impl FnOnce(&'static str) -> F,
+    ) where
         F: Future<Output = Result<Value>>,
     {
         let up = targets.iter().filter(|target| target.worker.status == Status::Up);
@@ -52,12 +58,12 @@ impl Subscription {
         self.ask_at = clock::now() + ASK_EVERY;
         match source::discover(targets, ask).await {
             Ok(sources) => {
-                let feeds = targets.iter().zip(sources).map(|(target, source)| Feed::new(pool, target, source));
+                let feeds = targets.iter().zip(sources).map(|(target, source)| Feed::new(pool, fleet, target, source));
                 self.feeds = feeds.map(Feed::run).collect();
             }
             Err(error) if error.to_string() == self.complaint => {}
             Err(error) => {
-                log::warn!("pool {}: no cache events from {}: {error}", pool.name, targets[0].worker.url());
+                log::warn!("pool {pool}: no cache events from {}: {error}", targets[0].worker.url());
                 self.complaint = error.to_string();
             }
         }

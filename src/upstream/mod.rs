@@ -75,6 +75,7 @@ pub struct Endpoint {
 struct Connection {
     stream: Stream,
     buffer: BytesMut,
+    address: SocketAddr,
 }
 
 impl Endpoint {
@@ -105,9 +106,10 @@ impl Endpoint {
         Ok(Reply::read(connection, sent_whole.then(|| self.clone())).await?)
     }
 
-    pub fn close_stale(&self) {
-        let now = clock::now();
-        self.idle.lock().retain(|(_, since)| now - since < KEEP_IDLE);
+    /// Closes connections that have lain idle, and those to an address that the host's name has left.
+    pub async fn close_stale(&self) {
+        let (addresses, now) = (self.resolve().await.unwrap_or_default(), clock::now());
+        self.idle.lock().retain(|(kept, since)| now - since < KEEP_IDLE && addresses.contains(&kept.address));
     }
 
     /// The worker as Pingora's own forwarding wants it.
@@ -131,7 +133,7 @@ impl Endpoint {
             match dialer.transport.new_stream(&peer).await {
                 Ok(stream) => {
                     self.addresses.lock().0.sort_by_key(|other| other != address);
-                    return Ok(Connection { stream, buffer: BytesMut::new() });
+                    return Ok(Connection { stream, buffer: BytesMut::new(), address: *address });
                 }
                 Err(error) => cause = connect_failure(&error),
             }
@@ -145,6 +147,8 @@ impl Endpoint {
         if !known.is_empty() && clock::now() - since < KEEP_ADDRESSES {
             return Ok(known);
         }
+        // Other callers go on with what is known, however slow the resolver.
+        self.addresses.lock().1 = clock::now();
         let found = tokio::net::lookup_host((self.url.host().trim_matches(['[', ']']), self.url.port())).await;
         let mut addresses = found.map_or_else(|_| known.clone(), Vec::from_iter);
         addresses.sort_by_key(|address| Some(address) != known.first());

@@ -9,7 +9,8 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use super::api_server::{ApiServer, refusal};
-use super::{Findings, pod};
+use super::findings::{Findings, Workers};
+use super::pod;
 use crate::config::{Kubernetes, Pods, WorkerConfig};
 
 /// Few enough that parsing a page holds up no stream.
@@ -22,7 +23,8 @@ const SILENT: &str = "the API server is silent";
 const GONE: u64 = 410;
 
 pub(super) async fn follow(pods: Pods, cluster: Kubernetes, findings: Arc<Findings>) {
-    let mut watch = Watch { pods, cluster, findings, known: BTreeMap::new(), version: String::new(), pause: MIN_PAUSE };
+    let mut watch =
+        Watch { pods, cluster, findings, left_out: BTreeMap::new(), version: String::new(), pause: MIN_PAUSE };
     loop {
         if let Err(error) = watch.run().await {
             watch.findings.set_problem(Some(format!("{error:#}")));
@@ -37,9 +39,9 @@ struct Watch {
     pods: Pods,
     cluster: Kubernetes,
     findings: Arc<Findings>,
-    /// By name: each pod's worker, or what is wrong with the pod.
-    known: BTreeMap<String, Result<WorkerConfig, String>>,
-    /// The `resourceVersion` that `known` reflects.
+    /// By name: what is wrong with a pod.
+    left_out: BTreeMap<String, String>,
+    /// The `resourceVersion` that the findings reflect.
     version: String,
     /// Before the next list.
     pause: Duration,
@@ -64,8 +66,8 @@ impl Watch {
     }
 
     async fn list(&mut self, server: &ApiServer) -> Result<()> {
-        self.known.clear();
-        let mut next = String::new();
+        self.left_out.clear();
+        let (mut workers, mut next) = (Workers::new(), String::new());
         loop {
             let page = async {
                 let body = server.get(&[("limit", PAGE), ("continue", &next)]).await?.collect(MAX_ANSWER).await?;
@@ -73,11 +75,12 @@ impl Watch {
             };
             let page = timeout(self.cluster.timeout.0, page).await.ok().context(SILENT)??;
             ensure!(page["kind"] == "PodList", "the answer is not a list of pods");
-            page["items"].as_array().into_iter().flatten().for_each(|pod| self.update(pod));
+            let pods = page["items"].as_array().into_iter().flatten();
+            workers.extend(pods.filter_map(|pod| Some((name(pod), self.worker(pod)?))));
             next = text(&page["metadata"]["continue"]);
             if next.is_empty() {
                 self.version = text(&page["metadata"]["resourceVersion"]);
-                self.publish_workers();
+                self.findings.set_all(workers);
                 return Ok(());
             }
         }
@@ -93,7 +96,7 @@ impl Watch {
         ];
         let (mut reply, mut unread) = (server.get(&query).await?, Vec::new());
         loop {
-            self.findings.set_problem(self.known.values().find_map(|pod| pod.as_ref().err().cloned()));
+            self.findings.set_problem(self.left_out.values().next().cloned());
             let piece = reply.next().await.context("the watch broke")?;
             if piece.is_empty() {
                 return Ok(true);
@@ -106,32 +109,35 @@ impl Watch {
                 let event = event.context("a malformed event")?;
                 let object = &event["object"];
                 match (event["type"].as_str(), object["code"].as_u64().unwrap_or_default()) {
-                    (Some("ADDED" | "MODIFIED"), _) => self.update(object),
-                    (Some("DELETED"), _) => _ = self.known.remove(&text(&object["metadata"]["name"])),
+                    (Some("ADDED" | "MODIFIED"), _) => {
+                        let worker = self.worker(object);
+                        self.findings.set(name(object), worker);
+                    }
+                    (Some("DELETED"), _) => {
+                        self.left_out.remove(&name(object));
+                        self.findings.set(name(object), None);
+                    }
                     (Some("BOOKMARK"), _) => {}
                     (_, GONE) => return Ok(false),
                     (_, code) => bail!(refusal(code, object)),
                 }
                 self.version = text(&object["metadata"]["resourceVersion"]);
             }
-            self.publish_workers();
         }
     }
 
-    fn update(&mut self, pod: &Value) {
-        let name = text(&pod["metadata"]["name"]);
-        match pod::worker(pod, &self.pods).map_err(|error| format!("{name} is left out: {error:#}")).transpose() {
-            Some(worker) => self.known.insert(name, worker),
-            None => self.known.remove(&name),
-        };
+    /// Also notes whether something is wrong with the pod.
+    fn worker(&mut self, pod: &Value) -> Option<WorkerConfig> {
+        let name = name(pod);
+        self.left_out.remove(&name);
+        let note =
+            |error: &anyhow::Error| _ = self.left_out.insert(name.clone(), format!("{name} is left out: {error:#}"));
+        pod::worker(pod, &self.pods).inspect_err(note).ok()?
     }
+}
 
-    fn publish_workers(&self) {
-        let mut workers: Vec<_> = self.known.values().flatten().cloned().collect();
-        // A pod's successor may already have its address, and the first entry for an address wins.
-        workers.sort_by_key(|worker| worker.drain);
-        self.findings.set_workers(workers);
-    }
+fn name(pod: &Value) -> String {
+    text(&pod["metadata"]["name"])
 }
 
 fn text(value: &Value) -> String {

@@ -35,6 +35,27 @@ async fn addresses_are_followed_and_outlast_a_failing_resolver() {
     finds(&gateway, &[&b, &c]).await;
     answer("127.0.7.1 next.test\n");
     finds(&gateway, &[&a]).await;
+
+    // With its name gone, the next server at that address could be anyone's.
+    answer("");
+    reports(&gateway, "the name `next.test`").await;
+    a.die().await;
+    finds(&gateway, &[]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs unshare"]
+async fn a_listed_worker_follows_its_name_to_a_new_address() {
+    let old = Engine::sglang().on([127, 0, 8, 1]).start().await;
+    let new = Engine::sglang().on([127, 0, 8, 2]).port(old.address.port()).start().await;
+    let listed = format!("{{ url = 'http://worker.test:{}' }}", old.address.port());
+    let config = pool_of("main", "round_robin", &[listed]) + QUICK_CHECKS;
+    let gateway = sandbox().file("hosts", "127.0.8.1 worker.test\n").start(&config).await;
+    assert_eq!(gateway.chat().send().await.ok().engine(), old.url);
+
+    std::fs::write(gateway.folder.path("hosts"), "127.0.8.2 worker.test\n").unwrap();
+    eventually("the new address is checked", async || !new.probes().is_empty()).await;
+    assert_eq!(gateway.chat().send().await.ok().engine(), new.url);
 }
 
 #[tokio::test]

@@ -94,8 +94,10 @@ async fn only_sound_and_ready_pods_get_work() {
         changed("c-mistyped", &c, "metadata", json!({"annotations": {"shunter/role": "prefil"}})),
     ];
     server.list("1", &pods).await;
-    let _watch = server.expect("watch=true").await;
+    let mut watch = server.expect("watch=true").await;
     gateway.reaches(&["up", "drained"]).await;
     assert_eq!(gateway.column("labels").await[0], json!({"pod": "a-successor", "shunter-pool": "main"}));
     reports(&gateway, "c-mistyped is left out").await;
+    watch.write_all(&event("DELETED", pod("c-mistyped", &c))).await.unwrap();
+    recovers(&gateway).await;
 }

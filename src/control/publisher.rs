@@ -1,0 +1,128 @@
+//! The one writer of snapshots, which joins the settings with the workers that are found and what they report.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pingora::connectors::TransportConnector;
+use tokio::sync::{Notify, mpsc};
+
+use super::discovery::Discovery;
+use super::monitor::Monitor;
+use super::watch::Loaded;
+use super::{Gateway, ServedPool, Settings, Snapshot, queue, snapshot, tls};
+use crate::config::{WorkerConfig, WorkerUrl};
+use crate::metrics::PoolMetrics;
+use crate::scheduler::Pool;
+use crate::upstream::Dialer;
+
+pub struct Publisher {
+    gateway: Arc<Gateway>,
+    settings: Arc<Settings>,
+    /// Signalled when a worker comes, goes or reports a change.
+    changed: Arc<Notify>,
+    transport: Arc<TransportConnector>,
+    /// By pool.
+    tasks: BTreeMap<String, Tasks>,
+}
+
+/// What finds and checks one pool's workers. Dropping it stops them.
+#[derive(Default)]
+struct Tasks {
+    discovery: Discovery,
+    monitors: HashMap<WorkerUrl, Monitor>,
+}
+
+impl Publisher {
+    /// Publishes the first snapshot.
+    pub fn new(gateway: Arc<Gateway>, settings: Arc<Settings>, changed: Arc<Notify>) -> Self {
+        let transport = tls::connector(settings.worker_ca.as_deref());
+        let mut publisher = Self { gateway, settings, changed, transport, tasks: BTreeMap::new() };
+        publisher.publish();
+        publisher
+    }
+
+    pub async fn run(mut self, mut versions: mpsc::UnboundedReceiver<Loaded>) {
+        loop {
+            let loaded = tokio::select! {
+                Some(loaded) = versions.recv() => Some(loaded),
+                () = self.changed.notified() => None,
+            };
+            let (started, receipts) = (Instant::now(), self.gateway.registry.take_receipts());
+            match loaded {
+                Some(loaded) => self.reload(loaded),
+                None => self.publish(),
+            }
+            // Reports that come in a burst, as at start-up, share a snapshot, and take at most a quarter of a core.
+            let rest = tokio::time::sleep(Duration::from_millis(5).max(3 * started.elapsed()));
+            drop(receipts);
+            rest.await;
+        }
+    }
+
+    fn reload(&mut self, loaded: Loaded) {
+        let outcome = loaded.map(|settings| self.settings = settings);
+        self.publish();
+        let reloads = &mut *self.gateway.reloads.lock();
+        reloads.error = outcome.err();
+        if let Some(error) = &reloads.error {
+            reloads.failed += 1;
+            return log::error!("reload refused; the last good version stays in force: {error}");
+        }
+        reloads.succeeded += 1;
+        log::info!("reloaded");
+        if self.settings.needs_restart {
+            log::warn!("[server] has changed, which takes a restart; the rest is in force");
+        }
+    }
+
+    fn publish(&mut self) {
+        let (former, settings) = (self.gateway.snapshot.load_full(), self.settings.clone());
+        self.gateway.registry.forget_closed(&settings.config);
+        self.tasks.retain(|name, _| settings.config.pools.contains_key(name));
+        let pools = settings.config.pools.keys().map(|name| self.renew_pool(name, former.pool(name).map(Arc::as_ref)));
+        let snapshot = Arc::new(Snapshot::new(settings.clone(), pools.collect()));
+        self.gateway.replicas.follow(settings.store.as_ref(), snapshot.pools.iter().map(|served| &served.pool));
+        self.gateway.snapshot.store(snapshot.clone());
+
+        for gone in former.pools.iter().filter(|old| snapshot.pool(&old.pool.name).is_none()) {
+            gone.pool.state.close();
+        }
+        for (served, (name, tasks)) in snapshot.pools.iter().zip(&mut self.tasks) {
+            tasks.monitors.values_mut().for_each(|monitor| monitor.ensure_started(&self.gateway, name, &self.changed));
+            served.pool.state.fleet.signal_change();
+            if former.pool(name).is_none() {
+                tokio::spawn(queue::run(self.gateway.clone(), name.clone(), served.pool.state.clone()));
+            }
+        }
+    }
+
+    fn renew_pool(&mut self, name: &str, former: Option<&ServedPool>) -> Arc<ServedPool> {
+        let (config, stated) = (&self.settings.config, &self.settings.config.pools[name]);
+        let Tasks { discovery, monitors } = self.tasks.entry(name.into()).or_default();
+        let mut known = std::mem::take(monitors);
+        discovery.follow(&self.settings, name, former.map_or(&[], |former| &former.pool.workers), &self.changed);
+        let listed = stated.workers.iter().cloned().chain(self.gateway.registry.workers(name));
+        let is_discovering = discovery.is_waiting();
+        let configs = discovery.workers(listed, |url| known.get(url).is_some_and(Monitor::is_down));
+        let worker = |worker: WorkerConfig| {
+            let monitor = known.remove(&worker.url).unwrap_or_else(|| Monitor::new(&worker.url));
+            let renewed = monitor.worker(worker, stated);
+            monitors.insert(renewed.config.url.clone(), monitor);
+            Arc::new(renewed)
+        };
+        let workers = configs.into_iter().map(worker).collect();
+        let state = former.map(|former| former.pool.state.clone()).unwrap_or_default();
+        let pool = Pool::new(name, (config, stated), self.settings.policies[name].clone(), workers, state);
+        Arc::new(ServedPool {
+            models: snapshot::models(&pool, &stated.models, former),
+            key: self.settings.worker_keys.get(name).cloned(),
+            dialer: Dialer { transport: self.transport.clone(), timeout: config.timeouts.connect.0 },
+            metrics: former.map_or_else(|| PoolMetrics::new(name).into(), |former| former.metrics.clone()),
+            retries: former.map(|former| former.retries.clone()).unwrap_or_default(),
+            discovery_errors: discovery.problems(),
+            is_discovering,
+            pool,
+        })
+    }
+}
