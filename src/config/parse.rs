@@ -36,7 +36,9 @@ impl Source {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Diagnostic> {
         // Only the message is used: the error's own rendering quotes the line, which may hold a key.
         toml::from_str(&self.text).map_err(|error| {
-            let message = with_nearest_name(error.message()).unwrap_or_else(|| error.message().to_owned());
+            let message = error.message();
+            let message =
+                with_nearest_name(message).or_else(|| without_value(message)).unwrap_or_else(|| message.into());
             let at = error.span().map_or(0, |span| span.start);
             // Text pasted from a page may have a no-break space or a curly quote, which look right.
             let stray = self.text.get(at..).and_then(|rest| rest.chars().next()).filter(|first| !first.is_ascii());
@@ -64,4 +66,13 @@ fn with_nearest_name(message: &str) -> Option<String> {
     let (unknown, expected) = message.split_once(", expected").filter(|_| message.starts_with("unknown "))?;
     let near = nearest(unknown.split('`').nth(1)?, expected.split('`').skip(1).step_by(2))?;
     Some(format!("{}; did you mean `{near}`?", unknown.replace("unknown field", "unknown key")))
+}
+
+/// Serde quotes text that stands where a table belongs, as a key does in `tenants.alice = "KEY"`.
+fn without_value(message: &str) -> Option<String> {
+    let (_, expected) = message.strip_prefix("invalid type: string ")?.rsplit_once(", expected ")?;
+    Some(format!(
+        "invalid type: string, expected {}",
+        if expected.starts_with("struct ") { "a table" } else { expected }
+    ))
 }

@@ -39,7 +39,10 @@ impl Secret {
         let (origin, text) = match self {
             Self::Text(text) => ("the text".into(), text.clone()),
             Self::File { file } => (file.display().to_string(), files.read(file).map_err(|error| error.to_string())?),
-            Self::Env { env } => (format!("${env}"), std::env::var(env).map_err(|error| format!("${env}: {error}"))?),
+            Self::Env { env } => {
+                let value = std::env::var_os(env).ok_or_else(|| format!("${env} is not set"))?;
+                (format!("${env}"), value.to_string_lossy().into())
+            }
         };
         let mut keys = Vec::new();
         for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {

@@ -97,3 +97,13 @@ async fn what_an_editor_hides_is_named_or_understood() {
     let gateway = Folder::new().file("keys", "one # first\rtwo\r").start(config).await;
     gateway.get("/v1/models").key("two").send().await.ok();
 }
+
+#[tokio::test]
+async fn a_misplaced_key_is_not_quoted() {
+    for misplaced in
+        ["tenants.ann = 'hunter2'", "replicas = 'redis://:hunter2@store'", "telemetry.otlp.headers = 'hunter2'"]
+    {
+        let run = Folder::new().file("c.toml", format!("{misplaced}\n{POOL}")).run(&["check", "c.toml"]).await;
+        assert!(run.stderr.starts_with("c.toml:1:") && !run.stderr.contains("hunter2"), "{run:?}");
+    }
+}
