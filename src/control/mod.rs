@@ -18,7 +18,6 @@ mod tls;
 mod watch;
 
 use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
 
 use anyhow::Result;
 use tokio::sync::{Notify, mpsc};
@@ -31,8 +30,8 @@ use self::publisher::Publisher;
 use self::registry::Registry;
 use crate::config::Files;
 
-/// Publishes the first snapshot and starts the tasks that renew it. A message to the sender has the files read again.
-pub fn start(origin: Origin, files: Files, settings: Settings) -> Result<(Arc<Gateway>, SyncSender<()>)> {
+/// Publishes the first snapshot and starts the tasks that renew it. Calling the function has the files read again.
+pub fn start(origin: Origin, files: Files, settings: Settings) -> Result<(Arc<Gateway>, impl Fn() + Send)> {
     let (settings, changed) = (Arc::new(settings), Arc::new(Notify::new()));
     let registry = Registry::new(changed.clone());
     let gateway = Arc::new(Gateway::new(Snapshot::new(settings.clone(), Vec::new()), registry));

@@ -61,7 +61,12 @@ impl Publisher {
     }
 
     fn reload(&mut self, loaded: Loaded) {
-        let outcome = loaded.map(|settings| self.settings = settings);
+        let outcome = loaded.map(|settings| {
+            if let Some(authorities) = &settings.worker_ca {
+                self.transport = tls::connector(Some(authorities));
+            }
+            self.settings = settings;
+        });
         self.publish();
         let reloads = &mut *self.gateway.reloads.lock();
         reloads.error = outcome.err();

@@ -52,7 +52,7 @@ pub fn run(origin: Origin, on_start: impl FnOnce(&Addresses)) -> Result<()> {
         let (gateway, reread) = control::start(origin, files, settings)?;
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
-                _ = reread.try_send(());
+                reread();
             }
         });
         let life = async {

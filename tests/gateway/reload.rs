@@ -109,6 +109,17 @@ async fn a_bad_or_cut_file_changes_nothing_and_shows_everywhere() {
 }
 
 #[tokio::test]
+async fn a_hangup_tries_a_refused_version_again() {
+    let [a, b] = Engine::generic().several().await;
+    let gateway = Gateway::before(&[&a], "").await;
+    gateway.reconfigure(&(pool("main", "round_robin", &[&b]) + "[telemetry]\naccess_log = 'later/access.log'")).await;
+    assert_eq!(gateway.chat().send().await.ok().engine(), a.url);
+    fs::create_dir(gateway.folder.path("later")).unwrap();
+    gateway.reloading(|| gateway.signal(Signal::HUP)).await;
+    assert_eq!(gateway.chat().send().await.ok().engine(), b.url);
+}
+
+#[tokio::test]
 async fn a_change_to_the_server_table_asks_for_a_restart() {
     let [a, b] = Engine::generic().several().await;
     let gateway = Gateway::before(&[&a], "").await;

@@ -87,4 +87,7 @@ async fn a_workers_certificate_is_verified() {
     for path in [CHAT, CHAT, "/upload", "/upload"] {
         gateway.post(path, streamed_chat(&"x".repeat(1 << 20))).send().await.ok();
     }
+
+    gateway.edit("ca.pem", [&by_name, &by_address, &unknown].map(|known| known.cert.pem()).concat()).await;
+    gateway.reaches(&["up", "up", "down", "up"]).await;
 }
