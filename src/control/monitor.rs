@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::probe::{Probe, Unwell};
+use super::probe::{Excuse, Probe};
 use super::{Gateway, Snapshot};
 use crate::clock::{self, Seconds};
 use crate::config::{Connector, Engine, Health, PoolConfig, Role, WorkerConfig, WorkerUrl};
@@ -164,7 +164,8 @@ impl Checker {
             (report.status, self.misses) = (Status::Up, 0);
             return;
         };
-        self.misses = self.misses.saturating_add(1);
+        let is_alive = matches!(error.downcast_ref(), Some(Excuse::Busy));
+        self.misses = if is_alive { 0 } else { self.misses.saturating_add(1) };
         if report.status != Status::Up || is_definite(&error) || self.misses >= rules.down_after.get() {
             // Its return voids its cache, which a new start time must not do once more.
             (report.status, self.described, self.started) = (Status::Down(format!("{error:#}")), None, None);
@@ -221,5 +222,6 @@ async fn read_load(Round { probe, fleet, targets, .. }: &Round, engine: Engine) 
 
 /// Whether the worker is surely down, rather than slow or unlucky.
 fn is_definite(error: &anyhow::Error) -> bool {
-    error.is::<Unwell>() || matches!(error.downcast_ref(), Some(upstream::Error::Connect(upstream::REFUSED)))
+    matches!(error.downcast_ref(), Some(Excuse::Unwell(_)))
+        || matches!(error.downcast_ref(), Some(upstream::Error::Connect(upstream::REFUSED)))
 }

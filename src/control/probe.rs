@@ -9,6 +9,7 @@ use bytes::Bytes;
 use http::StatusCode;
 use serde_json::Value;
 
+use self::Excuse::{Busy, Unwell};
 use super::readings::{self, Readings};
 use crate::config::{Engine, Role};
 use crate::fleet::{Description, ModelCard};
@@ -24,17 +25,24 @@ pub struct Probe {
     pub timeout: Duration,
 }
 
-/// A worker's own word that it is not well, as opposed to silence.
+/// Why a question got no answer, where the worker has said so itself.
 #[derive(Debug)]
-pub struct Unwell(String);
+pub enum Excuse {
+    Unwell(String),
+    /// It is alive, and limits how often it is asked.
+    Busy,
+}
 
-impl std::fmt::Display for Unwell {
+impl std::fmt::Display for Excuse {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(match self {
+            Self::Unwell(cause) => cause,
+            Self::Busy => "it answers 429 Too Many Requests",
+        })
     }
 }
 
-impl std::error::Error for Unwell {}
+impl std::error::Error for Excuse {}
 
 impl Probe {
     /// What the worker is, and the route that tells of its health.
@@ -142,6 +150,7 @@ impl Probe {
         let (status, body) = tokio::time::timeout(self.timeout, exchange).await.ok().context("no answer in time")??;
         match status {
             StatusCode::UNAUTHORIZED if self.key.is_some() => bail!(Unwell("it refuses the pool's `api_key`".into())),
+            StatusCode::TOO_MANY_REQUESTS => bail!(Busy),
             StatusCode::NOT_IMPLEMENTED => Ok(None),
             _ if status.is_server_error() => bail!(Unwell(format!("{path} answered {status}"))),
             _ => Ok(status.is_success().then_some(body)),

@@ -58,6 +58,21 @@ async fn a_paused_sglang_is_left_in_peace_and_serves_without_load_figures() {
 }
 
 #[tokio::test]
+async fn a_worker_that_limits_our_questions_stays_what_it_was() {
+    let engine = Engine::sglang().ranks(2).start().await;
+    let config = pool("main", "round_robin", &[&engine]);
+    let gateway = Gateway::start(&(config.clone() + QUICK)).await;
+    engine.page("/v1/models", 429, "");
+    // Naming its engine has it described anew.
+    gateway.reconfigure(&(config + "engine = 'sglang'\n" + QUICK)).await;
+    for _ in 0..2 {
+        checked(&engine, "/v1/models").await;
+    }
+    assert_eq!(gateway.column("state").await, ["up", "up"]);
+    assert_eq!(gateway.get("/v1/models").send().await.ok().json()["data"][0]["id"], MODEL);
+}
+
+#[tokio::test]
 async fn a_reload_to_mooncake_sends_nothing_before_the_engine_ids_are_known() {
     let (prefill, decode) = (Engine::vllm().prefill().start().await, Engine::vllm().decode().start().await);
     let config =
