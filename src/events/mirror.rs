@@ -31,7 +31,8 @@ pub struct Mirror {
 struct Page {
     /// Up to its end.
     chain: Chain,
-    tiers: u8,
+    /// By tier.
+    copies: [u16; 2],
 }
 
 impl Mirror {
@@ -61,7 +62,7 @@ impl Mirror {
         self.unconfirm(&blocks, false);
     }
 
-    fn store(&mut self, event: &Event, tier: u8) {
+    fn store(&mut self, event: &Event, tier: usize) {
         let mut chain = match event.parent_block_hash {
             Some(parent) => self.pages.get(&page_key(event, parent)).map(|page| page.chain),
             None => Some(root(event)),
@@ -75,7 +76,7 @@ impl Mirror {
         for (position, hash) in event.block_hashes.iter().enumerate() {
             let key = page_key(event, *hash);
             if let Some(page) = self.pages.get_mut(&key) {
-                page.tiers |= tier;
+                page.copies[tier] = page.copies[tier].saturating_add(event.stores_copies().into()).max(1);
                 chain = chain.and(Some(page.chain));
             } else if let Some(chain) = chain.as_mut().filter(|_| self.pages.len() < MAX_PAGES) {
                 let keys =
@@ -86,7 +87,7 @@ impl Mirror {
                     self.blocks.entry(key).or_default().push(block.hash);
                     confirmed.push(block.hash);
                 });
-                self.pages.insert(key, Page { chain: *chain, tiers: tier });
+                self.pages.entry(key).or_insert(Page { chain: *chain, copies: [0; 2] }).copies[tier] = 1;
             }
         }
         for hashes in confirmed.chunks(ENTRIES_PER_LOCK) {
@@ -95,12 +96,13 @@ impl Mirror {
         }
     }
 
-    fn remove(&mut self, event: &Event, tier: u8) {
+    fn remove(&mut self, event: &Event, tier: usize) {
         let mut evicted = Vec::new();
         for key in event.block_hashes.iter().map(|hash| page_key(event, *hash)) {
             let Entry::Occupied(mut page) = self.pages.entry(key) else { continue };
-            page.get_mut().tiers &= !tier;
-            if page.get().tiers == 0 {
+            let copies = &mut page.get_mut().copies;
+            copies[tier] = copies[tier].saturating_sub(1);
+            if *copies == [0; 2] {
                 page.remove();
                 evicted.extend(self.blocks.remove(&key).unwrap_or_default());
             }

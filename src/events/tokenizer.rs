@@ -103,8 +103,12 @@ fn is_readable(request: &Request) -> bool {
 
 /// Where the prompt starts: each adapter and each salt has a cache of its own.
 fn root(request: &Request, models: &BTreeMap<String, Value>) -> Chain {
-    let is_adapter = |model: &&str| models.get(*model).map_or(model.contains(':'), |card| card["parent"].is_string());
-    let adapter = request.string("lora_path").or(request.model.as_deref().filter(is_adapter).map(Into::into));
+    let adapter = request.model.as_deref().and_then(|model| match models.get(model) {
+        Some(card) => card["parent"].is_string().then_some(model),
+        // SGLang's `base:adapter`, whose events name the adapter alone.
+        None => Some(model.rsplit_once(':')?.1),
+    });
+    let adapter = adapter.map(Into::into).or_else(|| request.string("lora_path"));
     let mut chain = Chain::default();
     for name in [adapter, request.string("cache_salt"), request.string("extra_key")].into_iter().flatten() {
         chain.mark(chain::key(&*name));

@@ -67,14 +67,20 @@ pub enum Kind {
 }
 
 impl Event {
-    /// A bit for each memory that is the rank's own and fast enough to count as a hit.
-    pub fn tier(&self) -> Option<u8> {
+    /// Numbers the memories that are the rank's own and fast enough to count as a hit.
+    pub fn tier(&self) -> Option<usize> {
         match self.medium.as_deref() {
             _ if self.ownership.is_some() || self.locality.as_deref() == Some("REMOTE") => None,
-            None | Some("GPU") => Some(1),
-            Some("CPU" | "CPU_PINNED") => Some(2),
+            None | Some("GPU") => Some(0),
+            Some("CPU" | "CPU_PINNED") => Some(1),
             Some(_) => None,
         }
+    }
+
+    /// Whether blocks that are already known are held once more, rather than announced again. vLLM, which alone names
+    /// groups, keeps a block that two requests computed twice, and removes each apart. It announces reuse from the root.
+    pub fn stores_copies(&self) -> bool {
+        self.group_idx.is_some() && self.parent_block_hash.is_some() && self.tier() == Some(0)
     }
 }
 

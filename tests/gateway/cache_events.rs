@@ -158,7 +158,7 @@ async fn what_the_gateway_sent_is_a_guess_until_events_remove_it() {
 
 #[tokio::test]
 #[ignore = "needs shunter-events-python"]
-async fn a_block_is_held_while_any_fast_tier_or_group_has_it() {
+async fn a_block_is_held_while_any_fast_tier_group_or_copy_has_it() {
     let mut worker = Worker::start("vllm", json!({})).await;
     let gateway = worker.gateway().await;
     let offloaded = with(stored(0..32, 16), json!({"medium": "CPU", "token_ids": []}));
@@ -170,6 +170,13 @@ async fn a_block_is_held_while_any_fast_tier_or_group_has_it() {
     worker.shows(&gateway, &prompt(0..64), &[32]).await;
     worker.publish(&[with(removed(&[31]), json!({"medium": "CPU"}))]).await;
     worker.shows(&gateway, &prompt(0..64), &[16]).await;
+
+    // Two requests compute the same two blocks, and a third reuses them.
+    let in_group = |event| with(event, json!({"group_idx": 0}));
+    let computed = in_group(with(stored(16..48, 16), json!({"parent_block_hash": 15})));
+    let reused = in_group(stored(0..48, 16));
+    worker.publish(&[computed.clone(), computed, reused, in_group(removed(&[31, 47, 47]))]).await;
+    worker.shows(&gateway, &prompt(0..64), &[32]).await;
 }
 
 #[tokio::test]
@@ -179,6 +186,7 @@ async fn salts_adapters_and_media_match_only_their_own_kind() {
     let (salted, adapted) = (json!({"cache_salt": "s"}), json!({"model": "adapter"}));
     for (engine, fields, request) in [
         ("sglang", json!({"cache_salt": "s", "token_ids": pairs}), salted.clone()),
+        ("sglang", json!({"lora_name": "adapter"}), json!({"model": format!("{MODEL}:adapter")})),
         ("vllm", json!({"extra_keys": [["s"], null]}), salted.clone()),
         ("vllm", json!({"lora_name": "adapter", "extra_keys": [["adapter", "s"], ["adapter"]]}), with(salted, adapted)),
     ] {
