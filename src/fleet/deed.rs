@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Claim, Fleet, Lease, Target};
 use crate::clock::Seconds;
-use crate::request::Block;
+use crate::request::{Block, Prompt};
 
 /// Each `u64` that comes first is the number of a lease.
 pub enum Deed<'a> {
@@ -13,7 +13,7 @@ pub enum Deed<'a> {
     /// With the answer's tokens.
     Completed(u64, u64),
     Closed(u64),
-    Placed(&'a Target, &'a [Block]),
+    Placed(&'a Target, &'a Prompt),
     Retracted(&'a Target, &'a [Block]),
     /// With the session's hash.
     Bound(&'a Target, u64),
@@ -27,6 +27,13 @@ impl Fleet {
         if let Some(observer) = &*self.observer.load() {
             observer(deed);
         }
+    }
+
+    /// Enters a prompt that this gateway or another has sent to a target.
+    pub fn place(&self, target: &Target, prompt: &Prompt) {
+        let mut index = self.index.lock();
+        index.count_use(&prompt.blocks, prompt.tokens);
+        index.insert(target.slot, &prompt.blocks);
     }
 
     /// Opens a lease for another gateway's request.

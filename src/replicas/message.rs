@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::clock::Seconds;
 
 /// Part of each key, so that releases which differ in these types or in how they hash do not hear each other.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Drawn anew by each process.
 pub type GatewayId = u64;
@@ -56,8 +56,8 @@ pub struct Memory {
 
 #[derive(Serialize, Deserialize)]
 pub enum Subject {
-    /// Each block's hash and end.
-    Prompt(Vec<(u64, u32)>),
+    /// Its tokens, and each block's hash and end.
+    Prompt(u32, Vec<(u64, u32)>),
     /// The hashes of blocks that never got there.
     Retraction(Vec<u64>),
     Session(u64),

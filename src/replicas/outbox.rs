@@ -49,10 +49,11 @@ impl Outbox {
             Deed::Answered(lease) => self.pending.lock().answered(lease),
             Deed::Completed(lease, output) => self.pending.lock().ended(lease, Change::Completed(lease, output)),
             Deed::Closed(lease) => self.pending.lock().ended(lease, Change::Closed(lease)),
-            Deed::Placed(_, []) | Deed::Retracted(_, []) => return,
-            Deed::Placed(target, blocks) => {
-                let blocks = blocks.iter().take(MAX_BLOCKS).map(|block| (block.hash, block.end));
-                self.remember(target, Subject::Prompt(blocks.collect()));
+            Deed::Placed(_, prompt) if prompt.blocks.is_empty() => return,
+            Deed::Retracted(_, []) => return,
+            Deed::Placed(target, prompt) => {
+                let blocks = prompt.blocks.iter().take(MAX_BLOCKS).map(|block| (block.hash, block.end));
+                self.remember(target, Subject::Prompt(prompt.tokens, blocks.collect()));
             }
             Deed::Retracted(target, blocks) => {
                 let hashes = blocks.iter().take(MAX_BLOCKS).map(|block| block.hash);

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::message::{Bulletin, Change, GatewayId, Memory, Opening, Subject};
 use crate::clock::Seconds;
 use crate::fleet::{Claim, Fleet, Lease, Target};
-use crate::request::Block;
+use crate::request::{Block, Prompt};
 use crate::scheduler::Pool;
 
 /// A gateway that is silent for this long is taken for dead.
@@ -81,10 +81,10 @@ impl Peers {
             // Our own too: where two gateways bind a session at once, all end up with the one that was stored last.
             Subject::Session(session) => _ = fleet.sticky.lock().put(session, target.id),
             _ if memory.from == self.own_id => {}
-            Subject::Prompt(blocks) if !blocks.is_sorted_by_key(|(_, end)| end) => {}
-            Subject::Prompt(blocks) => {
+            Subject::Prompt(_, blocks) if !blocks.is_sorted_by_key(|(_, end)| end) => {}
+            Subject::Prompt(tokens, blocks) => {
                 let blocks = Vec::from_iter(blocks.into_iter().map(|(hash, end)| Block { hash, end }));
-                fleet.index.lock().insert(target.slot, &blocks);
+                fleet.place(target, &Prompt { tokens, blocks });
             }
             Subject::Retraction(hashes) => {
                 let mut index = fleet.index.lock();

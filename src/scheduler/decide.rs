@@ -190,12 +190,9 @@ impl Asked {
         let (question, Some(position)) = (&self.question, self.position()) else { return };
         let target = &question.targets[position as usize];
         if question.notes.matched.get().is_some() && question.request().route.kind != Kind::Utility {
-            let blocks = &question.request().prompt().blocks;
-            let mut index = question.fleet.index.lock();
-            index.count_use(blocks, question.request().prompt().tokens);
-            index.insert(target.slot, blocks);
-            drop(index);
-            question.fleet.tell(Deed::Placed(target, blocks));
+            let prompt = question.request().prompt();
+            question.fleet.place(target, prompt);
+            question.fleet.tell(Deed::Placed(target, prompt));
         }
         if let Some(session) = *question.notes.sticky.lock() {
             question.fleet.sticky.lock().put(session, target.id);

@@ -21,6 +21,7 @@ fn pick(req, targets) {
                 "inflight" => t.inflight,
                 "queued" => t.queued_tokens,
                 "cached" => t.cached_tokens,
+                "shared" => req.shared_tokens,
                 "turn" => t.turn,
                 "rate" => t.prefill_rate.to_int(),
             });
@@ -211,6 +212,21 @@ async fn prompts_and_sessions_are_followed_by_live_and_late_gateways_and_never_s
 
 #[tokio::test]
 #[ignore = "needs valkey-server"]
+async fn a_prefix_is_known_for_shared_from_the_prompts_of_another_gateway() {
+    let site = Site::new().await;
+    let [first, second] = site.pair().await;
+    for turn in 0..6 {
+        place(&first, &(prompt("conversation") + &"more ".repeat(turn)), "alice").await;
+    }
+    for _ in 0..6 {
+        place(&first, &prompt("system"), "alice").await;
+    }
+    eventually("it is shared", async || facts(&second, "shared", &prompt("system")).await[0] > 1000).await;
+    assert_eq!(facts(&second, "shared", &prompt("conversation")).await, [0, 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
 async fn a_prompt_that_its_target_refused_is_forgotten_everywhere() {
     let site = Site::new().await;
     let [first, second] = site.pair().await;
@@ -268,7 +284,7 @@ async fn a_frozen_store_or_an_unreadable_entry_holds_nothing_up() {
     site.valkey.signal(Signal::CONT);
 
     let mut store = site.valkey.connect().await.unwrap();
-    let _: String = store.xadd("shunter:v1:main:history", "*", &[("m", "nonsense")]).await.unwrap();
+    let _: String = store.xadd("shunter:v2:main:history", "*", &[("m", "nonsense")]).await.unwrap();
     place(&first, &prompt("thawed"), "carol").await;
     sees_cached(&second, &prompt("thawed")).await;
     second.logs("unreadable").await;
