@@ -75,7 +75,7 @@ pub struct CacheEvents {
     pub tokenizer: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WorkerConfig {
     pub url: WorkerUrl,
@@ -148,7 +148,7 @@ pub enum Role {
     Decode,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Numbering {
     /// From 0 on each worker.

@@ -143,6 +143,13 @@ impl TryFrom<String> for WorkerUrl {
     }
 }
 
+/// Reading drops a final `/v1`, so a prefix that ends in one needs another.
+impl Serialize for WorkerUrl {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{self}{}", if self.prefix().ends_with("/v1") { "/v1" } else { "" }))
+    }
+}
+
 impl fmt::Display for WorkerUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(self.as_str())

@@ -33,7 +33,7 @@ use crate::config::Files;
 /// Publishes the first snapshot and starts the tasks that renew it. Calling the function has the files read again.
 pub fn start(origin: Origin, files: Files, settings: Settings) -> Result<(Arc<Gateway>, impl Fn() + Send)> {
     let (settings, changed) = (Arc::new(settings), Arc::new(Notify::new()));
-    let registry = Registry::new(changed.clone());
+    let registry = Registry::open(changed.clone())?;
     let gateway = Arc::new(Gateway::new(Snapshot::new(settings.clone(), Vec::new()), registry));
     let (loaded, versions) = mpsc::unbounded_channel();
     tokio::spawn(Publisher::new(gateway.clone(), settings.clone(), changed).run(versions));

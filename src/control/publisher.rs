@@ -39,6 +39,8 @@ impl Publisher {
         let transport = tls::connector(settings.worker_ca.as_deref());
         let mut publisher = Self { gateway, settings, changed, transport, tasks: BTreeMap::new() };
         publisher.publish();
+        // The registry may have come with changes to save.
+        publisher.changed.notify_one();
         publisher
     }
 
@@ -55,6 +57,7 @@ impl Publisher {
             }
             // Reports that come in a burst, as at start-up, share a snapshot, and take at most a quarter of a core.
             let rest = tokio::time::sleep(Duration::from_millis(5).max(3 * started.elapsed()));
+            self.gateway.registry.save().await;
             drop(receipts);
             rest.await;
         }

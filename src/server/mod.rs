@@ -114,7 +114,7 @@ async fn serve(
 ) {
     let supervision = tokio::spawn(systemd::supervise(gateway.clone()));
     let successor = tokio::select! {
-        pid = replaced(listeners, upgrade) => Some(pid),
+        pid = replaced(gateway, listeners, upgrade) => Some(pid),
         _ = terminate.recv() => None,
     };
     let drained = async {
@@ -134,11 +134,11 @@ async fn serve(
 }
 
 /// Tries an upgrade at each signal, until one works.
-async fn replaced(listeners: Listeners, mut signal: Signal) -> u32 {
+async fn replaced(gateway: &Gateway, listeners: Listeners, mut signal: Signal) -> u32 {
     loop {
         signal.recv().await;
         log::info!("upgrading");
-        match upgrade::hand_over(&listeners).await {
+        match gateway.registry.hand_over(async |workers| upgrade::hand_over(&listeners, workers).await).await {
             Ok(pid) => return pid,
             Err(error) => log::error!("the upgrade failed, and this process goes on: {error:#}"),
         }

@@ -198,6 +198,25 @@ async fn a_failed_upgrade_leaves_the_old_process_serving() {
 }
 
 #[tokio::test]
+async fn an_upgrade_keeps_registered_workers_and_misses_no_change() {
+    let ([engine, late], open) = (Engine::generic().several().await, "[pools.main]\nregistration = true");
+    let gateway = Gateway::start(open).await;
+    let register = |engine: &Engine| gateway.admin("POST", "/workers").body(json!({"url": engine.url}).to_string());
+    gateway.reconfigure("[pools").await;
+    gateway.signal(Signal::USR2);
+    gateway.logs("the upgrade failed").await;
+    assert_eq!(register(&engine).send().await.status, 202);
+
+    gateway.reconfigure(open).await;
+    let to_old_process = TcpStream::connect(&gateway.admin_address).await.unwrap();
+    let _open = engine.streaming(gateway.streamed_chat()).await;
+    let _successor = Successor::of(gateway.pid(), &gateway).await;
+    register(&late).stream_over(to_old_process).await.rest().await.refused(503, "being upgraded");
+    assert_eq!(register(&late).send().await.status, 202);
+    assert_eq!(gateway.column("url").await, [engine.url.as_str(), &late.url]);
+}
+
+#[tokio::test]
 async fn a_stopped_successor_outlasts_the_streams_of_the_process_before() {
     let (engine, mut gateway) = one_worker().await;
     let stream = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;

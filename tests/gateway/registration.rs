@@ -86,6 +86,26 @@ async fn registered_workers_outlive_a_reload_until_the_pool_opts_out() {
 }
 
 #[tokio::test]
+async fn registered_workers_outlive_a_crash_where_there_is_a_state_folder() {
+    let ([kept, removed], state) = (Engine::vllm().several().await, Folder::new());
+    let folder = || Folder::new().env("SHUNTER_STATE_DIR", state.path("new").to_str().unwrap());
+    let gateway = folder().start(OPEN).await;
+    let worker = json!({"url": kept.url, "worker_type": "prefill", "bootstrap_port": 9, "labels": {"a.b": "\"\n"}});
+    register(&gateway, worker).await;
+    gateway.probed().await;
+    let before = get(&gateway, "/workers").await;
+    let path = register(&gateway, json!({"url": removed.url})).await;
+    assert_eq!(gateway.admin("DELETE", &path).send().await.status, 202);
+    drop(gateway);
+    assert_eq!(get(&folder().start(OPEN).await, "/workers").await, before);
+
+    state.write("new/workers.toml", "version = 2\npools = {}");
+    let serve = ["serve", "--config", "c.toml", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"];
+    let run = folder().file("c.toml", OPEN).run(&serve).await;
+    assert!(run.code == Some(1) && run.stderr.contains("workers.toml has version 2"), "{run:?}");
+}
+
+#[tokio::test]
 async fn a_worker_joins_the_pool_that_is_named_or_has_its_model() {
     let engine = Engine::generic().start().await;
     let pools = "[pools.a]\nregistration = true\n[pools.b]\nregistration = true\nmodels = ['large']\n";
