@@ -105,7 +105,7 @@ impl Record {
 
     pub(super) fn account(&mut self, gateway: &Gateway) {
         let Some(route) = self.route else { return };
-        self.arrival.take().into_iter().for_each(|arrival| arrival.report(self, route, &gateway.telemetry));
+        self.arrival.take().into_iter().for_each(|arrival| arrival.report(self, route, gateway));
         let metrics = self.pool.as_ref().map_or(&gateway.unrouted, |pool| &pool.metrics);
         metrics.requests.with_label_values(&[route, self.status.as_str()]).inc();
         self.cause.inspect(|cause| metrics.errors.with_label_values(&[cause]).inc());

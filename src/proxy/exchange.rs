@@ -34,7 +34,6 @@ impl Proxy {
         route: &'static Route,
     ) -> Result<(), Stop> {
         let request = body::read_request(session, context, route).await?;
-        context.record.arrival.iter_mut().for_each(|arrival| arrival.note_prompt(&request));
         let head = session.req_header();
         let follows = request.string("previous_response_id").filter(|_| route.kind == Kind::Responses);
         let fetches = stored_response_id(&head.method, head.uri.path());
@@ -49,6 +48,8 @@ impl Proxy {
         {
             Box::pin(tokenizer.read_aside(&request, &served.models)).await;
         }
+        // Any sooner, this would settle the prompt's hashes before the tokenizer could.
+        context.record.arrival.iter_mut().for_each(|arrival| arrival.note_prompt(&request));
         let mut search = self.search(request, pool).map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
         search.demand.worker = worker;
         // The search holds the body, and ends with the last moment at which a retry could need it.

@@ -1,46 +1,47 @@
 //! A request's entry for the access log and its span.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use pingora_proxy::Session;
 
 use super::Record;
 use crate::clock::{self, Seconds};
+use crate::control::Gateway;
 use crate::fleet::Target;
 use crate::request::{Kind, Request};
-use crate::telemetry::{Destinations, Entry, Recorded, Telemetry, Trace};
+use crate::telemetry::{Destinations, Entry, Recorded, Trace};
 
 /// What is noted of a request as it arrives, if it is to be reported.
 pub struct Arrival {
-    destinations: Arc<Destinations>,
     time: SystemTime,
     trace: Option<Trace>,
     client: Option<IpAddr>,
     method: &'static str,
+    is_recorded: bool,
     recorded: Option<Recorded>,
 }
 
 impl Arrival {
-    pub fn note(session: &mut Session, destinations: &Arc<Destinations>) -> Box<Self> {
+    pub fn note(session: &mut Session, destinations: &Destinations) -> Box<Self> {
         let known = ["POST", "GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS"];
         Box::new(Self {
-            destinations: destinations.clone(),
             time: SystemTime::now(),
             trace: Trace::join(session.req_header_mut(), destinations),
             client: session.client_addr().and_then(|address| address.as_inet()).map(|address| address.ip()),
             method: known.into_iter().find(|name| session.req_header().method == *name).unwrap_or("_OTHER"),
+            is_recorded: destinations.recording.is_some(),
             recorded: None,
         })
     }
 
     pub fn note_prompt(&mut self, request: &Request) {
-        let is_wanted = self.destinations.recording.is_some() && request.route.kind != Kind::Utility;
+        let is_wanted = self.is_recorded && request.route.kind != Kind::Utility;
         self.recorded = is_wanted.then(|| Recorded::of(request, self.time));
     }
 
-    pub fn report(self, record: &Record, route: &'static str, telemetry: &Telemetry) {
+    pub fn report(self, record: &Record, route: &'static str, gateway: &Gateway) {
+        let Some(destinations) = gateway.snapshot.load().settings.destinations.clone() else { return };
         let ms = |seconds: Seconds| (seconds * 1e6).round() / 1e3;
         let place = |target: &Target| (target.worker.url().to_owned(), target.rank());
         let (worker, rank) = record.target.as_ref().map(place).unzip();
@@ -74,6 +75,6 @@ impl Arrival {
         // A stream that reports no usage has about a token in each piece.
         let output_length = record.usage.output.map_or(record.pieces.max(1), |tokens| tokens as u32);
         let recorded = self.recorded.filter(|_| record.status.is_success() || record.pieces > 0);
-        telemetry.report(&self.destinations, entry, recorded.map(|recorded| Recorded { output_length, ..recorded }));
+        gateway.telemetry.report(&destinations, entry, recorded.map(|recorded| Recorded { output_length, ..recorded }));
     }
 }

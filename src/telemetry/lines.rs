@@ -9,7 +9,6 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use serde::{Serialize, Serializer};
 
-use super::outbox::Batch;
 use crate::config::{Files, Mistake};
 
 const STDOUT: &str = "-";
@@ -26,7 +25,7 @@ pub fn locate(key: &str, stated: &Path, files: &Files) -> Result<PathBuf, Mistak
 }
 
 /// The file is opened anew for each batch, so rotating it takes no signal.
-pub async fn append(path: Arc<PathBuf>, batch: Batch<impl Serialize + Send + Sync + 'static>) -> Result<()> {
+pub async fn append(path: Arc<PathBuf>, batch: Vec<impl Serialize + Send + 'static>) -> Result<()> {
     let write = move || {
         let mut lines = Vec::new();
         for entry in batch {

@@ -19,7 +19,7 @@ pub use recording::Recorded;
 pub use trace::Trace;
 
 use self::otlp::Collector;
-use self::outbox::Outbox;
+use self::outbox::{ENTRY_BYTES, Outbox};
 use crate::config::{Files, Mistake, TelemetryConfig};
 
 /// How long an exit waits for a slow disk or collector.
@@ -77,8 +77,8 @@ pub struct Entry {
 }
 
 pub struct Telemetry {
-    access_log: Outbox<PathBuf>,
-    spans: Outbox<Collector>,
+    access_log: Outbox<PathBuf, Arc<Entry>>,
+    spans: Outbox<Collector, Arc<Entry>>,
     recording: Outbox<PathBuf, Recorded>,
     closing: CancellationToken,
     tasks: TaskTracker,
@@ -94,16 +94,19 @@ impl Telemetry {
         Self { access_log, spans, recording, closing, tasks }
     }
 
-    pub fn report(
-        &self,
-        Destinations { access_log, collector, recording }: &Destinations,
-        entry: Entry,
-        recorded: Option<Recorded>,
-    ) {
-        recording.iter().zip(recorded).for_each(|(path, recorded)| self.recording.post(path, &recorded.into()));
-        let (is_sampled, entry) = (entry.trace.is_some_and(|trace| trace.span.is_some()), Arc::new(entry));
-        access_log.iter().for_each(|path| self.access_log.post(path, &entry));
-        collector.iter().filter(|_| is_sampled).for_each(|collector| self.spans.post(collector, &entry));
+    /// `to` is where the config points now, however long ago the request arrived.
+    pub fn report(&self, to: &Destinations, entry: Entry, recorded: Option<Recorded>) {
+        if let Some((path, recorded)) = to.recording.as_ref().zip(recorded) {
+            let bytes = ENTRY_BYTES + size_of_val(&recorded.prefixes[..]);
+            self.recording.post(path, recorded, bytes);
+        }
+        let entry = Arc::new(entry);
+        if let Some(path) = &to.access_log {
+            self.access_log.post(path, entry.clone(), ENTRY_BYTES);
+        }
+        if let Some(collector) = to.collector.as_ref().filter(|_| entry.trace.is_some_and(|it| it.span.is_some())) {
+            self.spans.post(collector, entry, ENTRY_BYTES);
+        }
     }
 
     /// Delivers what is waiting, before the process exits.

@@ -4,17 +4,22 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use http::HeaderName;
+use bytes::Bytes;
+use http::header::RETRY_AFTER;
+use http::{HeaderName, StatusCode};
 use pingora::connectors::TransportConnector;
 use serde_json::{Value, json};
 
 use super::Entry;
-use super::outbox::Batch;
 use crate::config::{Files, Mistake, OtlpConfig};
+use crate::error::excerpt;
 use crate::upstream::{Dialer, Endpoint};
 
 const PATH: &str = "/v1/traces";
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// The pauses between tries, in seconds: enough for a collector to restart.
+const BACKOFF: [f64; 5] = [0.5, 1.0, 2.0, 4.0, 8.0];
+const MAX_RETRY_AFTER: u16 = 60;
 const MAX_REPLY: usize = 64 * 1024;
 const SPAN_KIND_SERVER: u8 = 2;
 const STATUS_CODE_ERROR: u8 = 2;
@@ -25,6 +30,13 @@ pub struct Collector {
     endpoint: Arc<Endpoint>,
     /// A request's head, short of its length.
     head: Vec<u8>,
+}
+
+struct Answer {
+    status: StatusCode,
+    /// In seconds.
+    retry_after: Option<u16>,
+    body: Bytes,
 }
 
 impl Collector {
@@ -50,28 +62,57 @@ impl Collector {
         Ok(Self { sample, service: config.service.clone().unwrap_or_else(|| "shunter".into()), endpoint, head })
     }
 
-    pub async fn export(self: Arc<Self>, batch: Batch) -> Result<()> {
+    pub async fn export(self: Arc<Self>, batch: Vec<Arc<Entry>>) -> Result<()> {
         /// It trusts the system's certificates, whatever vouches for the workers.
         static DIALER: LazyLock<Dialer> =
             LazyLock::new(|| Dialer { transport: TransportConnector::new(None).into(), timeout: TIMEOUT / 2 });
 
         let collector = self.clone();
         let (dialer, body) = tokio::task::spawn_blocking(move || (&*DIALER, collector.encode(&batch))).await?;
-        let length = format!("content-length: {}\r\n\r\n", body.len());
-        let post = async {
-            let mut reply = self.endpoint.send(dialer, &[&self.head, length.as_bytes(), body.as_bytes()]).await?;
-            ensure!(reply.status.is_success(), "it answered {}", reply.status);
-            Ok(reply.collect(MAX_REPLY).await.map(drop)?)
+        let post = async || {
+            tokio::time::timeout(TIMEOUT, self.post(dialer, &body)).await.context("it did not answer in time")?
         };
-        let outcome = tokio::time::timeout(TIMEOUT, post).await.context("it did not answer in time");
-        outcome.flatten().with_context(|| self.endpoint.url.to_string())
+        let mut outcome = post().await;
+        for backoff in BACKOFF {
+            let asked = match &outcome {
+                // OTLP forbids trying again after any other status.
+                Ok(answer) if !matches!(answer.status.as_u16(), 429 | 502..=504) => break,
+                Ok(answer) => answer.retry_after.unwrap_or(0).min(MAX_RETRY_AFTER),
+                Err(_) => 0,
+            };
+            let pause = backoff.max(asked.into()) * (1.0 + fastrand::f64() / 4.0);
+            tokio::time::sleep(Duration::from_secs_f64(pause)).await;
+            outcome = post().await;
+        }
+        outcome.and_then(Answer::check).with_context(|| self.endpoint.url.to_string())
     }
 
-    fn encode(&self, batch: &Batch) -> String {
+    async fn post(&self, dialer: &Dialer, body: &str) -> Result<Answer> {
+        let length = format!("content-length: {}\r\n\r\n", body.len());
+        let mut reply = self.endpoint.send(dialer, &[&self.head, length.as_bytes(), body.as_bytes()]).await?;
+        let retry_after = reply.head.take().and_then(|head| head.headers.get(RETRY_AFTER)?.to_str().ok()?.parse().ok());
+        Ok(Answer { status: reply.status, retry_after, body: reply.collect(MAX_REPLY).await.unwrap_or_default() })
+    }
+
+    fn encode(&self, batch: &[Arc<Entry>]) -> String {
         let scope = json!({"name": "shunter", "version": env!("CARGO_PKG_VERSION")});
         let resource = json!({"attributes": [attribute("service.name", json!(self.service))]});
         let spans: Value = batch.iter().filter_map(|entry| span(entry)).collect();
         json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": scope, "spans": spans}]}]}).to_string()
+    }
+}
+
+impl Answer {
+    fn check(self) -> Result<()> {
+        ensure!(self.status.is_success(), "it answered {}", self.status);
+        let partial = &serde_json::from_slice::<Value>(&self.body).unwrap_or_default()["partialSuccess"];
+        let is_whole = [Value::Null, 0.into(), "0".into()].contains(&partial["rejectedSpans"]);
+        ensure!(
+            is_whole,
+            "it rejected some spans: {:?}",
+            excerpt(partial["errorMessage"].as_str().unwrap_or_default())
+        );
+        Ok(())
     }
 }
 
@@ -83,18 +124,20 @@ fn span(entry: &Entry) -> Option<Value> {
     let after = |ms: f64| (start + Duration::from_secs_f64(ms / 1e3)).as_nanos().to_string();
     let Value::Object(fields) = serde_json::to_value(entry).ok()? else { return None };
     let attributes = fields.into_iter().filter_map(|(field, value)| attribute(&attribute_name(&field)?, value));
+    let error = (entry.status >= 500).then(|| entry.cause.map_or(entry.status.to_string(), Into::into));
+    let attributes = attributes.chain(attribute("error.type", json!(error)));
     let first_token = entry.first_token_ms.map(|ms| json!({"name": "first_token", "timeUnixNano": after(ms)}));
     Some(json!({
         "traceId": trace,
         "spanId": hex(trace.span?),
         "parentSpanId": trace.parent.map(hex).unwrap_or_default(),
-        "name": format!("{} {}", entry.method, entry.route),
+        "name": format!("{} {}", if entry.method == "_OTHER" { "HTTP" } else { entry.method }, entry.route),
         "kind": SPAN_KIND_SERVER,
         "startTimeUnixNano": after(0.0),
         "endTimeUnixNano": after(entry.duration_ms),
         "attributes": Value::from_iter(attributes),
         "events": Value::from_iter(first_token),
-        "status": if entry.status >= 500 { json!({"code": STATUS_CODE_ERROR}) } else { json!({}) },
+        "status": if error.is_some() { json!({"code": STATUS_CODE_ERROR}) } else { json!({}) },
     }))
 }
 

@@ -6,6 +6,9 @@ use serde::{Serialize, Serializer};
 use super::Destinations;
 
 const TRACEPARENT: &str = "traceparent";
+/// The flags that the standard defines. Any other is not passed on.
+const SAMPLED: u8 = 1;
+const RANDOM_ID: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Trace {
@@ -20,24 +23,28 @@ impl Trace {
     /// Continues the client's trace. Given a collector, it starts one if there is none, and edits `head` so that the
     /// worker's spans hang from the gateway's.
     pub fn join(head: &mut RequestHeader, destinations: &Destinations) -> Option<Self> {
-        let sent = head.headers.get(TRACEPARENT).and_then(|value| Self::parse(value.to_str().ok()?));
-        let (mut trace, is_sampled) = match (sent, &destinations.collector) {
-            (Some((trace, true)), Some(_)) => (trace, true),
+        let sent = match &Vec::from_iter(head.headers.get_all(TRACEPARENT))[..] {
+            [only] => only.to_str().ok().and_then(Self::parse),
+            _ => None,
+        };
+        let (mut trace, flags) = match (sent, &destinations.collector) {
+            (Some((trace, flags)), Some(_)) if flags & SAMPLED != 0 => (trace, flags & (SAMPLED | RANDOM_ID)),
             (None, Some(collector)) => {
                 head.remove_header("tracestate");
-                (Self { id: fastrand::u128(1..), parent: None, span: None }, fastrand::f64() < collector.sample)
+                let flags = if fastrand::f64() < collector.sample { SAMPLED } else { 0 };
+                (Self { id: fastrand::u128(1..), parent: None, span: None }, flags)
             }
             _ => return sent.map(|(trace, _)| trace),
         };
         let span = fastrand::u64(1..);
-        trace.span = is_sampled.then_some(span);
-        let value = format!("00-{:032x}-{span:016x}-{:02x}", trace.id, u8::from(is_sampled));
+        trace.span = (flags & SAMPLED != 0).then_some(span);
+        let value = format!("00-{:032x}-{span:016x}-{flags:02x}", trace.id);
         head.insert_header(TRACEPARENT, value).expect("hex digits and dashes");
         Some(trace)
     }
 
-    /// Also says whether the client samples it.
-    fn parse(traceparent: &str) -> Option<(Self, bool)> {
+    /// Also gives its flags.
+    fn parse(traceparent: &str) -> Option<(Self, u8)> {
         let mut fields = traceparent.split('-');
         let mut hex = |digits| {
             let is_lower_hex = |field: &&str| field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
@@ -46,7 +53,7 @@ impl Trace {
         let (version, id, parent, flags) = (hex(2)?, hex(32)?, hex(16)? as u64, hex(2)?);
         // Later versions may add fields.
         let is_valid = version != 0xff && id != 0 && parent != 0 && (version > 0 || fields.next().is_none());
-        is_valid.then_some((Self { id, parent: Some(parent), span: None }, flags & 1 == 1))
+        is_valid.then_some((Self { id, parent: Some(parent), span: None }, flags as u8))
     }
 }
 
@@ -65,8 +72,8 @@ mod tests {
     fn only_a_well_formed_traceparent_is_followed() {
         let (id, span) = (format!("{:032x}", 0xabc), format!("{:016x}", 0xdef));
         let trace = Trace { id: 0xabc, parent: Some(0xdef), span: None };
-        assert_eq!(Trace::parse(&format!("00-{id}-{span}-03")), Some((trace, true)));
-        assert_eq!(Trace::parse(&format!("01-{id}-{span}-00-more")), Some((trace, false)));
+        assert_eq!(Trace::parse(&format!("00-{id}-{span}-03")), Some((trace, 3)));
+        assert_eq!(Trace::parse(&format!("01-{id}-{span}-00-more")), Some((trace, 0)));
         for bad in [
             format!("00-{id}-{span}-01-more"),
             format!("ff-{id}-{span}-01"),

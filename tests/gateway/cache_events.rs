@@ -283,7 +283,9 @@ async fn texts_and_chats_become_the_ids_that_transformers_gives() {
     for file in ["tokenizer.json", "tokenizer_config.json"] {
         folder.write(&format!("model/{file}"), std::fs::read(format!("{}/{file}", model.as_str().unwrap())).unwrap());
     }
-    let gateway = worker.gateway_in(folder, "cache_events = { tokenizer = 'model' }").await;
+    // Recording reads the prompt too, and must not come first.
+    let gateway =
+        worker.gateway_in(folder, "cache_events = { tokenizer = 'model' }\n[telemetry]\nrecord = 't.jsonl'").await;
 
     let text = "Zürich, 東京 🙂 \"quoted\"\n\tand   spaced 12345 <|im_end|>. ".repeat(9);
     worker.agrees(&gateway, json!({"prompt": text}), json!({"text": text})).await;

@@ -112,31 +112,57 @@ async fn a_span_sits_between_the_clients_and_the_workers() {
     gateway.post(CHAT, chat("hi")).header("traceparent", "junk").header("tracestate", "a=b").send().await.ok();
     assert!(engine.last().header("traceparent").unwrap().ends_with("-00"));
     assert_eq!(engine.last().header("tracestate"), None);
+    let line = format!("traceparent: {}", traceparent("01"));
+    let body = chat("hi").to_string();
+    let mut twice = gateway.raw_chat(&[&line, &line, &format!("content-length: {}", body.len())]).await;
+    twice.send(body).await;
+    eventually("it is sent on", async || engine.count() == 2).await;
+    assert!(!engine.last().header("traceparent").unwrap().contains(TRACE));
     gateway.post(CHAT, chat("hi")).header("traceparent", traceparent("00")).send().await.ok();
     assert_eq!(engine.last().header("traceparent"), Some(&*traceparent("00")));
-    gateway.post(CHAT, chat("hi")).header("traceparent", traceparent("01")).send().await.ok();
+    gateway.post(CHAT, chat("hi")).header("traceparent", traceparent("07")).send().await.ok();
 
     eventually("a span is exported", async || collector.count() > 0).await;
     let ([span], post) = (<[Value; 1]>::try_from(spans(&collector)).unwrap(), collector.last());
     assert_eq!([&span["traceId"], &span["parentSpanId"]], [TRACE, PARENT]);
     let own = span["spanId"].as_str().unwrap();
-    assert_eq!(engine.last().header("traceparent"), Some(&*format!("00-{TRACE}-{own}-01")));
+    assert_eq!(engine.last().header("traceparent"), Some(&*format!("00-{TRACE}-{own}-03")));
     assert_eq!(post.path, "/v1/traces");
     assert_eq!([post.header("authorization"), post.header("x-team")], [Some("Bearer k"), Some("t")]);
 }
 
 #[tokio::test]
-async fn a_failing_collector_is_logged_and_tried_again() {
-    let collector = collector(Act::error(503)).await;
+async fn spans_outlast_a_busy_collector_and_any_loss_is_logged() {
+    let collector = collector(Act::Reply(200, "{}".into())).await;
     let (engine, gateway) = exporting_to(&format!("{}/v1/traces", collector.url), "").await;
-    gateway.post(CHAT, chat("hi")).send().await.ok();
-    gateway.logs("it answered 503").await;
-    collector.always(Act::Reply(200, "{}".into()));
+    let partly = json!({"partialSuccess": {"rejectedSpans": "1", "errorMessage": "too old"}}).to_string();
+    for (act, words) in [(Act::error(400), "it answered 400"), (Act::Reply(200, partly), "too old")] {
+        collector.once(act);
+        gateway.chat().send().await.ok();
+        gateway.logs(words).await;
+    }
+    collector.once(Act::error(503));
     engine.always(Act::error(500));
-    gateway.post(CHAT, chat("hi")).send().await;
+    gateway.chat().send().await;
     gateway.logs("the OTLP export works again").await;
-    assert_eq!(collector.last().path, "/v1/traces");
-    assert_eq!(spans(&collector)[1]["status"]["code"], 2);
+
+    let [_, _, refused, taken] = spans(&collector).try_into().unwrap();
+    assert_eq!((&refused, &*collector.last().path), (&taken, "/v1/traces"));
+    assert_eq!(taken["status"]["code"], 2);
+    let error = json!({"key": "error.type", "value": {"stringValue": "500"}});
+    assert!(taken["attributes"].as_array().unwrap().contains(&error), "{taken}");
+}
+
+#[tokio::test]
+async fn a_stream_that_outlasts_a_reload_is_logged_where_the_config_now_says() {
+    let engine = Engine::generic().start().await;
+    let config = pool("main", "round_robin", &[&engine]);
+    let gateway = Gateway::start(&format!("{config}[telemetry]\naccess_log = 'former'")).await;
+    let (mut call, _stream) = engine.streaming(gateway.streamed_chat()).await;
+    gateway.reconfigure(&(config + ACCESS_LOG)).await;
+    call.finish().await;
+    lines(&gateway, 1).await;
+    assert!(!gateway.folder.path("former").exists());
 }
 
 #[tokio::test]
