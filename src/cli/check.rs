@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::terminal::print;
 use crate::config::{Config, Files, PoolConfig};
 use crate::control::Origin;
 use crate::policy::Policy;
@@ -21,6 +22,5 @@ pub fn run(Options { file }: &Options) -> Result<()> {
     } else {
         Origin { file: Some(file.clone()), ..Origin::default() }.load(None).1?;
     }
-    println!("{}: ok", file.display());
-    Ok(())
+    print(&format!("{}: ok", file.display())).map(drop)
 }

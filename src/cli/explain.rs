@@ -2,7 +2,8 @@ use std::io::{IsTerminal, Read};
 
 use anyhow::{Context, Result, ensure};
 
-use super::remote::{Address, Remote, inert, print, table};
+use super::remote::{Address, Remote};
+use super::terminal::{inert, print, table};
 use crate::policy::FACTS;
 use crate::scheduler::{Candidate, Explanation, LegExplanation};
 
@@ -39,7 +40,7 @@ pub fn run(Options { request, header, path, tenant, json, admin }: Options) -> R
 }
 
 fn body(request: String) -> Result<Vec<u8>> {
-    if request.trim_start().starts_with(['{', '[']) {
+    if request.trim_start_matches('\u{feff}').trim_start().starts_with(['{', '[']) {
         return Ok(request.into());
     }
     if request != "-" {

@@ -10,6 +10,7 @@ mod remote;
 mod replay;
 mod serve;
 mod status;
+mod terminal;
 mod test;
 
 use std::path::PathBuf;

@@ -1,17 +1,16 @@
-//! What the commands that ask a running gateway have in common: its admin listener, and the terminal.
+//! Asks a running gateway, at its admin listener.
 
-use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
-use comfy_table::{CellAlignment, Table, presets};
 use http::{HeaderValue, StatusCode};
 use pingora::connectors::TransportConnector;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
+use super::terminal::inert;
 use crate::config::WorkerUrl;
 use crate::control::ADMIN_TOKEN_VARIABLE;
 use crate::upstream::{Dialer, Endpoint};
@@ -76,27 +75,4 @@ impl Remote {
             endpoint.send(&self.dialer, &[&head, self.credentials.as_bytes(), rest.as_bytes(), body]).await?;
         Ok((reply.status, reply.collect(MAX_ANSWER).await?))
     }
-}
-
-/// Plain columns, of which those in `numbers` are aligned to the right.
-pub fn table(header: &[&str], numbers: std::ops::Range<usize>, rows: impl Iterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    for column in table.column_iter_mut().take(numbers.end).skip(numbers.start) {
-        column.set_cell_alignment(CellAlignment::Right);
-    }
-    table.trim_fmt()
-}
-
-/// Writes a line, and says whether anyone is still reading.
-pub fn print(text: &str) -> Result<bool> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        written => Ok(written.map(|()| true)?),
-    }
-}
-
-/// Workers and scripts supply some of what is shown, and must not be able to drive the terminal.
-pub fn inert(text: &str) -> String {
-    text.replace(|character: char| character.is_control() && character != '\n', "\u{fffd}")
 }

@@ -3,14 +3,20 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
 use parking_lot::Mutex;
 
+use super::terminal::{print, table};
 use crate::config::Files;
 use crate::policy::Policy;
-use crate::sim::replay::{self, Figures, Layout};
-use crate::sim::{plot, trace};
+use crate::sim::replay::{self, Layout};
+use crate::sim::trace::{self, Arrival};
+use crate::sim::{Figures, plot};
+
+/// Ten times the largest pool that one gateway can decide for.
+const MAX_RANKS: u32 = 100_000;
+const COLUMNS: [&str; 9] = ["policy", "rate", "TTFT mean", "p50", "p90", "p99", "total", "cache hits", "refused"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,9 +46,12 @@ pub struct Options {
 
 pub fn run(mut options: Options) -> Result<()> {
     ensure!(options.rate.iter().all(|rate| (1e-3..=1e6).contains(rate)), "a rate is between 0.001 and 1000000");
-    ensure!(options.layout.prefill < options.layout.workers.get(), "--prefill leaves none of the --workers to decode");
+    let Layout { workers, dp, prefill, .. } = options.layout;
+    ensure!(prefill < workers.get(), "--prefill leaves none of the --workers to decode");
+    ensure!(u32::from(workers.get()) * u32::from(dp.get()) <= MAX_RANKS, "--workers times --dp is over {MAX_RANKS}");
     if let (&[rate], Some(_)) = (&options.rate[..], &options.plot) {
-        options.rate = [0.25, 0.5, 0.75, 1.0, 1.25].map(|factor| factor * rate).into();
+        // Rounded, or three quarters of 0.1 would be 0.07500000000000001.
+        options.rate = [0.25, 0.5, 0.75, 1.0, 1.25].map(|factor| (factor * rate * 1e6).round() / 1e6).into();
     }
     options.rate.sort_by(f64::total_cmp);
     let policies = options.policy.iter().map(|spec| load(spec)).collect::<Result<Vec<_>>>()?;
@@ -50,38 +59,36 @@ pub fn run(mut options: Options) -> Result<()> {
     let mut arrivals = trace::parse(&options.trace.display().to_string(), &text, options.block_tokens.get())?;
     arrivals.iter_mut().for_each(|arrival| arrival.stream &= !options.no_stream);
 
-    let runs: Vec<_> = options
-        .policy
-        .iter()
-        .zip(&policies)
-        .flat_map(|run| options.rate.iter().map(move |rate| (run, *rate)))
-        .collect();
+    let runs = run_all(&options, &policies, &arrivals);
+    let lines = runs.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+    print(&if options.json { lines.join("\n") } else { describe(&runs) })?;
+    if let Some(path) = &options.plot {
+        std::fs::write(path, plot::svg(&runs)).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    if let Some(error) = runs.iter().find_map(|run| run.last_script_error.as_ref()) {
+        bail!("{error}\nThe script failed, so those figures are partly its fallback's.");
+    }
+    Ok(())
+}
+
+/// Each policy at each rate, in that order, on every core.
+fn run_all(options: &Options, policies: &[Arc<Policy>], arrivals: &[Arrival]) -> Vec<Figures> {
+    let named = options.policy.iter().zip(policies);
+    let runs = Vec::from_iter(named.flat_map(|policy| options.rate.iter().map(move |rate| (policy, *rate))));
     let bar = ProgressBar::new((runs.len() * arrivals.len()) as u64);
-    let (pending, finished) = (Mutex::new(runs.iter().enumerate()), Mutex::new(BTreeMap::new()));
+    let (pending, finished) = (Mutex::new(runs.into_iter().enumerate()), Mutex::new(BTreeMap::new()));
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
                 while let Some((index, ((spec, policy), rate))) = { pending.lock().next() } {
-                    let figures = replay::run(&arrivals, &options.layout, Arc::clone(policy), *rate, || bar.inc(1));
-                    finished.lock().insert(index, Figures { policy: (*spec).clone(), ..figures });
+                    let figures = replay::run(arrivals, &options.layout, policy.clone(), rate, || bar.inc(1));
+                    finished.lock().insert(index, Figures { policy: spec.clone(), ..figures });
                 }
             });
         }
     });
     bar.finish_and_clear();
-
-    let figures: Vec<_> = finished.into_inner().into_values().collect();
-    match options.json {
-        true => figures.iter().try_for_each(|run| serde_json::to_string(run).map(|line| println!("{line}")))?,
-        false => print_table(&figures),
-    }
-    if let Some(path) = &options.plot {
-        std::fs::write(path, plot::svg(&figures)).with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    let failed = figures.iter().find_map(|run| run.last_script_error.as_ref());
-    failed.map_or(Ok(()), |error| {
-        Err(anyhow::anyhow!("{error}\nThe script failed, so those figures are partly its fallback's."))
-    })
+    finished.into_inner().into_values().collect()
 }
 
 fn load(spec: &str) -> Result<Arc<Policy>> {
@@ -94,14 +101,14 @@ fn load(spec: &str) -> Result<Arc<Policy>> {
     Ok(Policy::load(name, &params, &mut Files::default())?.into())
 }
 
-fn print_table(runs: &[Figures]) {
-    let width = runs.iter().map(|run| run.policy.chars().count()).max().unwrap_or(0).max(6);
-    println!("{} requests, in simulated seconds\n", runs[0].requests);
-    println!("{:width$}   rate  TTFT mean     p50     p90     p99   total  cache hits  refused", "policy");
-    for Figures { policy, rate, ttft_mean, ttft_p50, ttft_p90, ttft_p99, total_mean, hit_rate, errors, .. } in runs {
-        println!(
-            "{policy:width$} {rate:6} {ttft_mean:10.3} {ttft_p50:7.2} {ttft_p90:7.2} {ttft_p99:7.2} {total_mean:7.2} {:10.1}% {errors:8}",
-            100.0 * hit_rate
-        );
-    }
+fn describe(runs: &[Figures]) -> String {
+    let time = |seconds: f64, digits| if seconds.is_nan() { "-".into() } else { format!("{seconds:.digits$}") };
+    let row = |run: &Figures| {
+        let mut row = vec![run.policy.clone(), run.rate.to_string(), time(run.ttft_mean, 3)];
+        row.extend([run.ttft_p50, run.ttft_p90, run.ttft_p99, run.total_mean].map(|seconds| time(seconds, 2)));
+        row.extend([format!("{:.1}%", 100.0 * run.hit_rate), run.errors.to_string()]);
+        row
+    };
+    let table = table(&COLUMNS, 1..COLUMNS.len(), runs.iter().map(row));
+    format!("{} requests, in simulated seconds\n\n{table}", runs[0].requests)
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use serde_json::value::RawValue;
 
-use super::remote::{Address, Remote, inert, print, table};
+use super::remote::{Address, Remote};
+use super::terminal::{inert, print, table};
 use crate::admin::status::{PoolStatus, State, Status, TargetStatus};
 use crate::config::WorkerUrl;
 use crate::error::suggestion;
@@ -132,7 +133,7 @@ fn describe_pool(pool: &PoolStatus) -> String {
 
 fn row(target: &TargetStatus) -> Vec<String> {
     let totals = &target.totals;
-    let percent = |part: u64, whole: u64| 100 * part / whole;
+    let percent = |part: u64, whole: u64| (100.0 * part as f64 / whole as f64).round();
     let hits = match (totals.reported_tokens, totals.predicted_cached_tokens) {
         (0, 0) => "-".into(),
         (0, predicted) => format!("~{}%", percent(predicted, totals.prompt_tokens.max(1))),

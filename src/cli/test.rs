@@ -2,6 +2,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::terminal::{inert, print};
 use crate::config::{Files, Source};
 use crate::sim::cases::Table;
 
@@ -19,15 +20,17 @@ pub fn run(Options { paths }: &Options) -> Result<()> {
     for stem in paths.iter().map(|path| stems(path)).collect::<Result<Vec<_>>>()?.concat() {
         let (script, name) = (format!("{stem}.rhai"), format!("{stem}{SUFFIX}"));
         let table: Table = Source { text: Files::default().read(&name)?, name }.parse()?;
-        println!("{script}");
+        print(&script)?;
         for case in &table.cases {
-            match table.check(case, &script) {
-                Ok(()) => (passed += 1, println!("  ok    {}", case.name)),
-                Err(error) => (failed += 1, println!("  FAIL  {}: {error:#}", case.name)),
+            let (count, line) = match table.check(case, &script) {
+                Ok(()) => (&mut passed, format!("  ok    {}", case.name)),
+                Err(error) => (&mut failed, format!("  FAIL  {}: {error:#}", case.name)),
             };
+            *count += 1;
+            print(&inert(&line))?;
         }
     }
-    println!("\n{passed} passed, {failed} failed");
+    print(&format!("\n{passed} passed, {failed} failed"))?;
     ensure!(failed == 0, "some cases failed");
     ensure!(passed > 0, "there are no cases; they go in NAME{SUFFIX}, beside NAME.rhai");
     Ok(())

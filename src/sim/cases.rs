@@ -103,6 +103,9 @@ impl Table {
         fastrand::seed(0);
         let targets = case.targets.as_ref().unwrap_or(&self.targets);
         ensure!(!targets.is_empty(), "the case has no targets");
+        let spellings = |spell: fn(&str) -> String| BTreeSet::from_iter(targets.iter().map(|facts| spell(&facts.name)));
+        let names = spellings(plain);
+        ensure!(names.len() == spellings(str::to_owned).len(), "two targets' names differ only in case or spaces");
         let policy = Policy::load(script, &case.params, &mut Files::default())?;
         let workers = targets.iter().enumerate().map(TargetFacts::worker).collect();
         let pool = Pool::new(
@@ -115,40 +118,55 @@ impl Table {
         let demand = case.request.stage(&pool, targets)?;
         let decide = || outcome(&pool, &demand, targets);
 
-        let in_turn = match &case.expect {
-            Expected::One(expected) => std::slice::from_ref(expected),
-            Expected::InTurn(expected) => expected,
-            Expected::Shares(shares) => {
-                let seen = (0..DRAWS).map(|_| decide()).collect::<Result<Vec<_>>>()?;
-                for (expected, share) in shares {
-                    let got = seen.iter().filter(|got| matches(got, expected)).count() as f64 / DRAWS as f64;
-                    let tolerance = if share.fract() == 0.0 { 0.0 } else { TOLERANCE };
-                    ensure!(
-                        (got - share).abs() <= tolerance,
-                        "expected `{expected}` for {share} of requests, got {got}"
-                    );
-                }
-                &[]
-            }
-        };
-        ensure!(
-            !in_turn.is_empty() || matches!(&case.expect, Expected::Shares(all) if !all.is_empty()),
-            "it expects nothing"
-        );
-        for (turn, expected) in (1..).zip(in_turn) {
-            let got = decide()?;
-            let which = if in_turn.len() > 1 { format!(" for request {turn}") } else { String::new() };
-            ensure!(matches(&got, expected), "expected `{expected}`{which}, got `{got}`");
+        match &case.expect {
+            Expected::One(expected) => check_in_turn(std::slice::from_ref(expected), decide),
+            Expected::InTurn(expected) => check_in_turn(expected, decide),
+            Expected::Shares(shares) => check_shares(shares, &names, decide),
         }
-        Ok(())
     }
+}
+
+fn check_in_turn(outcomes: &[String], decide: impl Fn() -> Result<String>) -> Result<()> {
+    ensure!(!outcomes.is_empty(), "it expects nothing");
+    for (turn, expected) in (1..).zip(outcomes) {
+        let got = decide()?;
+        let which = if outcomes.len() > 1 { format!(" for request {turn}") } else { String::new() };
+        ensure!(matches(&got, expected), "expected `{expected}`{which}, got `{got}`");
+    }
+    Ok(())
+}
+
+fn check_shares(
+    shares: &BTreeMap<String, f64>,
+    names: &BTreeSet<String>,
+    decide: impl Fn() -> Result<String>,
+) -> Result<()> {
+    ensure!(!shares.is_empty(), "it expects nothing");
+    let seen = (0..DRAWS).map(|_| decide()).collect::<Result<Vec<_>>>()?;
+    for (expected, share) in shares {
+        let got = seen.iter().filter(|got| matches(got, expected)).count() as f64 / DRAWS as f64;
+        // A misspelt name would always meet a share of 0.
+        let is_known = |leg: &str| names.contains(leg) || verdict(leg).is_some();
+        ensure!(got > 0.0 || plain(expected).split(" + ").all(is_known), "`{expected}` names no target");
+        let tolerance = if share.fract() == 0.0 { 0.0 } else { TOLERANCE };
+        ensure!((got - share).abs() <= tolerance, "expected `{expected}` for {share} of requests, got {got}");
+    }
+    Ok(())
 }
 
 /// `hold` and `reject` match with or without their number.
 fn matches(got: &str, expected: &str) -> bool {
-    let words = |text: &str| text.replace('+', " + ").split_whitespace().map(str::to_lowercase).collect::<Vec<_>>();
-    let (got, expected) = (words(got), words(expected));
-    got == expected || (got.len() == 2 && got[..1] == expected)
+    let (got, expected) = (plain(got), plain(expected));
+    got == expected || verdict(&got) == Some(&expected)
+}
+
+fn verdict(outcome: &str) -> Option<&str> {
+    outcome.split(' ').next().filter(|word| ["hold", "reject"].contains(word))
+}
+
+/// In lower case, and with single spaces.
+fn plain(outcome: &str) -> String {
+    Vec::from_iter(outcome.to_lowercase().replace('+', " + ").split_whitespace()).join(" ")
 }
 
 fn outcome(pool: &Pool, demand: &Demand, targets: &[TargetFacts]) -> Result<String> {
@@ -198,11 +216,9 @@ impl RequestFacts {
             let load = &mut fleet.loads.lock().slots[slot];
             let (requests, tokens) = (facts.inflight.unwrap_or(0.0), facts.outside_tokens.unwrap_or(0.0));
             load.outside = Outside { requests, tokens, at: NOW };
-            load.backlog.push(
-                Job { id: 0, tokens: facts.queued_tokens.unwrap_or(tokens) - tokens, visible: true },
-                NOW,
-                1.0,
-            );
+            let own_tokens = facts.queued_tokens.unwrap_or(tokens) - tokens;
+            ensure!(own_tokens >= 0.0, "`queued_tokens` includes `outside_tokens`, so it cannot be less");
+            load.backlog.push(Job { id: 0, tokens: own_tokens, visible: true }, NOW, 1.0);
             load.active_tokens = facts.active_tokens.unwrap_or(0.0);
             (load.reading.waiting, load.reading.kv_usage) =
                 (facts.waiting.unwrap_or(0.0), facts.kv_usage.unwrap_or(0.0));

@@ -16,7 +16,7 @@ const PER_CONTEXT_TOKEN: Seconds = 30e-9;
 #[derive(Clone, Copy, clap::Args)]
 pub struct Hardware {
     /// Tokens that each rank's KV cache holds.
-    #[arg(long, value_name = "N", default_value_t = 1_500_000)]
+    #[arg(long, value_name = "N", default_value_t = 1_500_000, value_parser = clap::value_parser!(u64).range(1..))]
     pub kv_tokens: u64,
     /// Prompt tokens that each rank prefills in a second.
     #[arg(long, value_name = "N", default_value_t = 12_000, value_parser = clap::value_parser!(u32).range(1..))]

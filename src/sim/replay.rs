@@ -3,22 +3,30 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::num::NonZeroU16;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
+use futures::FutureExt;
 use http::HeaderMap;
-use serde::Serialize;
 use serde_json::json;
 
+use super::figures::{Figures, Tally};
 use super::rank::{Hardware, Rank, Task};
 use super::trace::Arrival;
 use crate::clock::Seconds;
 use crate::config::{Config, Engine, PoolConfig, Role, WorkerConfig};
-use crate::error::Diagnostic;
 use crate::fleet::{Lease, Worker};
 use crate::policy::Policy;
 use crate::request::{Request, route};
 use crate::scheduler::{Outcome, Placement, Pool, PoolState, Ticket};
+
+/// `serve` rests after each pass over the queue, so that passes take at most this part of its time. A replay rests
+/// alike, but reckons what a pass costs instead of timing it, so that its figures are the same on every machine.
+const PASS_SHARE: f64 = 0.25;
+/// About how many of those already held a pass asks again.
+const ASKED_AGAIN: usize = 80;
+/// A decision, and each target in it, as `cargo bench` times `cache_aware`.
+const PER_DECISION: Seconds = 5e-6;
+const PER_TARGET: Seconds = 14e-9;
 
 #[derive(Clone, clap::Args)]
 pub struct Layout {
@@ -35,27 +43,8 @@ pub struct Layout {
     pub hardware: Hardware,
 }
 
-/// In simulated seconds.
-#[derive(Serialize)]
-pub struct Figures {
-    pub policy: String,
-    pub rate: f64,
-    pub requests: usize,
-    /// Requests that were refused.
-    pub errors: usize,
-    pub script_errors: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_script_error: Option<Diagnostic>,
-    pub ttft_mean: Seconds,
-    pub ttft_p50: Seconds,
-    pub ttft_p90: Seconds,
-    pub ttft_p99: Seconds,
-    pub total_mean: Seconds,
-    pub hit_rate: f64,
-}
-
 impl Layout {
-    pub fn pool(&self, policy: Arc<Policy>) -> Arc<Pool> {
+    fn pool(&self, policy: Arc<Policy>) -> Arc<Pool> {
         let worker = |index: u16| {
             let role = (self.prefill > 0).then_some(if index < self.prefill { Role::Prefill } else { Role::Decode });
             let config = WorkerConfig::new(format!("http://worker-{index}").parse().expect("a URL"), role);
@@ -73,7 +62,7 @@ enum Event {
     /// The rank in this slot ends a step.
     Step(usize),
     Arrival(usize),
-    Tick,
+    Pass,
     HealthCheck,
 }
 
@@ -99,12 +88,13 @@ struct Replay<'a> {
     ranks: Vec<(Rank<Leg>, bool)>,
     tickets: Vec<Option<Ticket>>,
     outcomes: (mpsc::Sender<Delivered>, mpsc::Receiver<Delivered>),
-    is_ticking: bool,
+    /// When the next pass is due, if one is. Any other `Event::Pass` has been overtaken.
+    next_pass: Option<Seconds>,
+    rests_until: Seconds,
+    /// How many the last pass left waiting.
+    held: usize,
     is_checking: bool,
-    first_tokens: Vec<Seconds>,
-    total_time: Seconds,
-    cached_tokens: u64,
-    prompt_tokens: u64,
+    tally: Tally,
 }
 
 /// `progress` is called for each arrival.
@@ -116,13 +106,12 @@ pub fn run(arrivals: &[Arrival], layout: &Layout, policy: Arc<Policy>, rate: f64
         tickets: arrivals.iter().map(|_| None).collect(),
         outcomes: mpsc::channel(),
         events: BinaryHeap::new(),
-        first_tokens: Vec::new(),
         now: 0.0,
-        is_ticking: false,
+        next_pass: None,
+        rests_until: 0.0,
+        held: 0,
         is_checking: false,
-        total_time: 0.0,
-        cached_tokens: 0,
-        prompt_tokens: 0,
+        tally: Tally::default(),
         arrivals,
         rate,
         pool,
@@ -130,21 +119,22 @@ pub fn run(arrivals: &[Arrival], layout: &Layout, policy: Arc<Policy>, rate: f64
     replay.schedule(0.0, Event::Arrival(0));
     while let Some(Reverse((time, event))) = replay.events.pop() {
         replay.now = f64::from_bits(time);
-        let is_due = event == Event::Tick;
-        let is_change = match event {
+        match event {
             Event::Step(slot) => replay.finish_step(slot),
             Event::Arrival(request) => {
                 progress();
-                replay.arrive(request)
+                replay.arrive(request);
             }
-            Event::Tick => std::mem::take(&mut replay.is_ticking),
+            Event::Pass if replay.next_pass == Some(replay.now) => replay.pass(),
+            Event::Pass => {}
             Event::HealthCheck => replay.check_health(),
-        };
-        if is_due || (is_change && replay.pool.state.waiting() > 0) {
-            replay.pass();
+        }
+        let state = &replay.pool.state;
+        if state.waiting() > 0 && state.fleet.changed.notified().now_or_never().is_some() {
+            replay.want_pass(replay.now);
         }
     }
-    replay.figures()
+    replay.tally.figures(&replay.pool, rate, arrivals.len())
 }
 
 impl Replay<'_> {
@@ -152,7 +142,7 @@ impl Replay<'_> {
         self.events.push(Reverse((at.to_bits(), event)));
     }
 
-    fn arrive(&mut self, index: usize) -> bool {
+    fn arrive(&mut self, index: usize) {
         if let Some(next) = self.arrivals.get(index + 1) {
             self.schedule(next.at / self.rate, Event::Arrival(index + 1));
         }
@@ -173,12 +163,23 @@ impl Replay<'_> {
                 self.tickets[index] = Some(self.pool.wait(demand, self.now, deliver));
             }
         }
-        true
+    }
+
+    fn want_pass(&mut self, at: Seconds) {
+        let at = at.max(self.rests_until);
+        if self.next_pass.is_none_or(|due| at < due) {
+            self.next_pass = Some(at);
+            self.schedule(at, Event::Pass);
+        }
     }
 
     fn pass(&mut self) {
-        if let Some(tick) = self.pool.pass(self.now).filter(|_| !std::mem::replace(&mut self.is_ticking, true)) {
-            self.schedule(self.now + tick, Event::Tick);
+        let asked = self.pool.state.waiting() - self.held.saturating_sub(ASKED_AGAIN);
+        let cost = asked as f64 * (PER_DECISION + PER_TARGET * self.ranks.len() as f64);
+        let tick = self.pool.pass(self.now);
+        (self.next_pass, self.rests_until, self.held) = (None, self.now + cost / PASS_SHARE, self.pool.state.waiting());
+        if let Some(tick) = tick {
+            self.want_pass(self.rests_until + tick);
         }
         while let Ok((index, outcome)) = self.outcomes.1.try_recv() {
             self.dispatch(index, outcome);
@@ -208,16 +209,16 @@ impl Replay<'_> {
         step.into_iter().for_each(|step| self.schedule(self.now + step, Event::Step(slot)));
     }
 
-    /// Says whether the gateway saw any load change.
-    fn finish_step(&mut self, slot: usize) -> bool {
-        let (now, mut is_change, mut transfers) = (self.now, false, Vec::new());
+    fn finish_step(&mut self, slot: usize) {
+        let (now, tally, mut transfers) = (self.now, &mut self.tally, Vec::new());
         self.ranks[slot].0.finish_step(|task| {
             let (is_first, is_last) = (task.generated == 1, task.is_done());
             let Some(lease) = task.owner.lease.as_mut().filter(|_| is_first || is_last) else { return true };
             let (request, arrival) = (task.owner.request, &self.arrivals[task.owner.request]);
             let waited = now - arrival.at / self.rate;
             if is_first && !task.is_transferred {
-                self.cached_tokens += u64::from(task.cached);
+                tally.cached_tokens += u64::from(task.cached);
+                tally.prompt_tokens += u64::from(arrival.prompt.tokens);
             }
             if is_first && arrival.stream {
                 lease.first_token(now);
@@ -226,51 +227,25 @@ impl Replay<'_> {
                 let leg = Leg { request, lease: Some(decode), next: None };
                 transfers.push(Task::new(leg, std::mem::take(&mut task.prompt), arrival.output).transferred());
             } else {
-                self.first_tokens.extend(is_first.then_some(waited));
-                self.prompt_tokens += if is_first { arrival.prompt.tokens.into() } else { 0 };
-                self.total_time += if is_last { waited } else { 0.0 };
+                tally.first_tokens.extend(is_first.then_some(waited));
+                tally.total_time += if is_last { waited } else { 0.0 };
             }
-            task.owner
-                .lease
-                .take_if(|_| is_last)
-                .into_iter()
-                .for_each(|lease| lease.complete(now, task.generated.into()));
-            is_change = true;
+            if let Some(lease) = task.owner.lease.take_if(|_| is_last) {
+                lease.complete(now, task.generated.into());
+            }
             true
         });
         self.start_step(slot);
         transfers.into_iter().for_each(|task| self.submit(task));
-        is_change
     }
 
-    fn check_health(&mut self) -> bool {
+    fn check_health(&mut self) {
         for (load, (rank, _)) in self.pool.state.fleet.loads.lock().slots.iter_mut().zip(&self.ranks) {
             load.reconcile(load.mark(), rank.reading(), self.now);
         }
         self.is_checking = self.ranks.iter().any(|(_, is_busy)| *is_busy) || self.pool.state.waiting() > 0;
         if self.is_checking {
             self.schedule(self.now + Config::default().health.interval.as_seconds(), Event::HealthCheck);
-        }
-        true
-    }
-
-    fn figures(mut self) -> Figures {
-        self.first_tokens.sort_by(f64::total_cmp);
-        let (answered, errors) = (self.first_tokens.len() as f64, &self.pool.state.script_errors);
-        let quantile = |q: f64| self.first_tokens.get((q * answered) as usize).copied().unwrap_or(f64::NAN);
-        Figures {
-            policy: self.pool.policy.name.clone(),
-            rate: self.rate,
-            requests: self.arrivals.len(),
-            errors: self.arrivals.len() - self.first_tokens.len(),
-            script_errors: errors.count.load(Ordering::Relaxed),
-            last_script_error: errors.last.lock().clone(),
-            ttft_mean: self.first_tokens.iter().sum::<f64>() / answered,
-            ttft_p50: quantile(0.5),
-            ttft_p90: quantile(0.9),
-            ttft_p99: quantile(0.99),
-            total_mean: self.total_time / answered,
-            hit_rate: self.cached_tokens as f64 / self.prompt_tokens.max(1) as f64,
         }
     }
 }

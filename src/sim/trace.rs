@@ -7,6 +7,8 @@ use crate::telemetry::Recorded;
 
 /// Beyond any model's context, and a bound on the work that one line can cause.
 const MAX_TOKENS: u32 = 20_000_000;
+/// A century. Far beyond that, a time is too coarse for a step to add to it.
+const MAX_SPAN: Seconds = 3e9;
 
 pub struct Arrival {
     /// From the first.
@@ -38,9 +40,12 @@ impl Recorded {
 
     /// Stands in text for each id, so that the prompt is cut into blocks just as a live one would be.
     fn blocks_from_ids(&self, block_tokens: u32) -> Result<Vec<Block>, String> {
-        if self.hash_ids.len() < (self.input_length / block_tokens) as usize {
-            let (ids, tokens) = (self.hash_ids.len(), self.input_length);
-            return Err(format!("{ids} `hash_ids` are too few for {tokens} tokens in blocks of {block_tokens}"));
+        let (ids, tokens) = (self.hash_ids.len() as u32, self.input_length);
+        // A last, partial block may or may not have an id.
+        if !(0..=1).contains(&(i64::from(ids) - i64::from(tokens / block_tokens))) {
+            return Err(format!(
+                "{ids} `hash_ids` do not fit {tokens} tokens in blocks of {block_tokens}; is --block-tokens right?"
+            ));
         }
         let (mut hasher, mut left) = (PromptHasher::new(0), self.input_length);
         for id in &self.hash_ids {
@@ -58,13 +63,18 @@ pub fn parse(file: &str, text: &str, block_tokens: u32) -> Result<Vec<Arrival>, 
     for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
         let at =
             |column, message: &str| Diagnostic { position: Some((number, column)), ..Diagnostic::new(file, message) };
-        let line: Recorded = serde_json::from_str(line)
-            .map_err(|error| at(error.column(), error.to_string().split(" at line ").next().unwrap_or_default()))?;
+        let line: Recorded = serde_json::from_str(line).map_err(|error| {
+            let hint = if error.is_data() { "" } else { "; a trace has one JSON object on each line" };
+            at(error.column(), &format!("{}{hint}", error.to_string().split(" at line ").next().unwrap_or_default()))
+        })?;
         arrivals.push(line.into_arrival(block_tokens).map_err(|message| at(1, &message))?);
     }
     // The gateway writes each line when its request ends.
     arrivals.sort_by(|a, b| a.at.total_cmp(&b.at));
     let start = arrivals.first().ok_or_else(|| Diagnostic::new(file, "the trace has no request"))?.at;
     arrivals.iter_mut().for_each(|arrival| arrival.at -= start);
+    if arrivals.iter().any(|arrival| arrival.at > MAX_SPAN) {
+        return Err(Diagnostic::new(file, "the trace spans over a century; a `timestamp` is in milliseconds"));
+    }
     Ok(arrivals)
 }

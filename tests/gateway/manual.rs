@@ -1,4 +1,4 @@
-//! The examples in README.md and docs/, and the config's schema.
+//! The examples and links in README.md and docs/, and the config's schema.
 
 use std::path::{Path, PathBuf};
 
@@ -21,6 +21,19 @@ impl Page {
     /// Each fenced block's language and text.
     fn blocks(&self) -> impl Iterator<Item = (&str, &str)> {
         self.text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
+    }
+
+    fn prose(&self) -> String {
+        self.text.split("```").step_by(2).collect()
+    }
+
+    /// Each heading's, as GitHub makes it.
+    fn anchors(&self) -> Vec<String> {
+        let anchor = |heading: &str| {
+            let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+            words.replace(|character: char| !character.is_alphanumeric() && !"-_".contains(character), "")
+        };
+        self.prose().lines().filter(|line| line.starts_with('#')).map(anchor).collect()
     }
 
     /// The words of each command in a shell block, up to any pipe, redirection or comment.
@@ -63,6 +76,25 @@ fn stand_in(table: &mut toml::Table) {
         }
         value.as_table_mut().into_iter().for_each(stand_in);
     }
+}
+
+#[test]
+fn every_relative_link_leads_somewhere() {
+    let (pages, mut count) = (pages(), 0);
+    for page in &pages {
+        let prose = page.prose();
+        let links = prose.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let path = if file.is_empty() { page.path.clone() } else { page.path.with_file_name(file) };
+            let is_it = |other: &&Page| other.path.canonicalize().ok() == path.canonicalize().ok();
+            let anchors = pages.iter().find(is_it).map(Page::anchors).unwrap_or_default();
+            let is_found = path.exists() && (anchor.is_empty() || anchors.iter().any(|known| known == anchor));
+            assert!(is_found, "`{link}` in {} leads nowhere", page.path.display());
+            count += 1;
+        }
+    }
+    assert!(count > 0);
 }
 
 #[tokio::test]

@@ -47,6 +47,22 @@ async fn a_failing_case_says_what_happened_instead() {
 }
 
 #[tokio::test]
+async fn a_case_does_not_pass_by_accident() {
+    let folder = Folder::new().file("p.rhai", "fn pick(req, targets) { targets[0] }");
+    for (targets, expect, words) in [
+        ("{ name = 'gpu 1' }, { name = 'gpu' }", "'gpu'", "got `gpu 1`"),
+        ("{ name = 'a' }, { name = 'A' }", "'A'", "differ only in case"),
+        ("{ name = 'canary' }", "{ canery = 0 }", "`canery` names no target"),
+        ("{ name = 'a', queued_tokens = 1, outside_tokens = 2 }", "'a'", "cannot be less"),
+        ("{ name = 'a' }", "[]", "expects nothing"),
+    ] {
+        folder.write("p.test.toml", format!("[[case]]\nname = 'c'\ntargets = [{targets}]\nexpect = {expect}"));
+        let run = folder.run(&["test", "p.rhai"]).await;
+        assert!(run.code == Some(1) && run.stdout.contains(words), "no `{words}` in {run:?}");
+    }
+}
+
+#[tokio::test]
 async fn columns_combine_in_the_ways_that_people_write() {
     let cases = "[[case]]\nname = 'b'\nexpect = 'b'\nrequest = { body = { big = BIG } }\n\
                  targets = [{ name = 'a', labels = { gpu = 'x' } }, { name = 'b', inflight = 2 }]";
@@ -77,13 +93,61 @@ async fn replay_compares_policies_however_the_trace_was_saved() {
     assert!(runs[0]["ttft_mean"].as_f64() < runs[1]["ttft_mean"].as_f64());
     assert_eq!(replay(&folder, &["w.jsonl"]).await, runs);
 
-    let split = replay(&folder, &["t.jsonl", "--prefill", "4", "--dp", "2", "--no-stream", "--plot", "p.svg"]).await;
-    assert!(split.len() == 10 && split.iter().all(|run| run["errors"] == 0));
-    assert_eq!(std::fs::read_to_string(folder.path("p.svg")).unwrap().matches("<polyline").count(), 4);
+    let split = replay(&folder, &["t.jsonl", "--prefill", "4", "--dp", "2", "--no-stream"]).await;
+    assert!(split.len() == 2 && split.iter().all(|run| run["errors"] == 0));
+}
 
-    folder.write("t.jsonl", trace().replacen("input_length", "input", 2));
-    let run = folder.run(&["replay", "t.jsonl"]).await;
-    assert!(run.stderr.starts_with("t.jsonl:1:") && run.stderr.contains("input_length"), "{}", run.stderr);
+#[tokio::test]
+async fn a_trace_that_would_mislead_is_refused_with_the_cause() {
+    let far = r#"{"timestamp": 1e300, "input_length": 1, "output_length": 1}"#;
+    for (text, flags, words) in [
+        (trace().replacen("input_length", "Input_Length", 2), &[][..], "missing field `input_length`"),
+        (format!("[\n{}]", trace()), &[], "t.jsonl:1:1: EOF while parsing a list; a trace has one JSON object"),
+        (trace(), &["--block-tokens", "256"], "t.jsonl:1:1: 8 `hash_ids` do not fit 4096 tokens"),
+        (trace(), &["--block-tokens", "1024"], "t.jsonl:1:1: 8 `hash_ids` do not fit 4096 tokens"),
+        (trace() + far, &[], "in milliseconds"),
+        (trace(), &["--workers", "65535", "--dp", "65535"], "is over"),
+    ] {
+        let run = Folder::new().file("t.jsonl", text).run(&[&["replay", "t.jsonl"], flags].concat()).await;
+        assert!(run.code == Some(1) && run.stderr.contains(words), "no `{words}` in {run:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_replayed_queue_rests_longer_after_a_pass_over_more_targets() {
+    let burst = "{\"timestamp\": 0, \"input_length\": 1, \"output_length\": 1}\n".repeat(50);
+    let script = "fn pick(req, targets) { if req.waited_ms == 0 { hold(0) } else { targets.next() } }";
+    let folder = Folder::new().file("t.jsonl", burst).file("p.rhai", script);
+    let mean =
+        async |dp| replay(&folder, &["t.jsonl", "--policy", "p.rhai", "--dp", dp]).await[0]["ttft_mean"].as_f64();
+    // Four times what 50 decisions spend on 2,000 more targets, in simulated seconds.
+    let longer = mean("260").await.unwrap() - mean("10").await.unwrap();
+    assert!((0.005..0.006).contains(&longer), "{longer}");
+}
+
+#[tokio::test]
+async fn a_plot_marks_refusals_and_keeps_names_as_text() {
+    let script =
+        r#"fn pick(req, targets) { if req.tokens > param("most", 0) { reject(429, "no") } else { targets[0] } }"#;
+    let folder = Folder::new().file("t.jsonl", trace()).file("<b>&.rhai", script);
+    let flags = ["--rate", "0.1", "--plot", "p.svg", "--policy", "<b>&.rhai", "<b>&.rhai:most=5000"];
+    let run = folder.run(&[&["replay", "t.jsonl"], &flags[..]].concat()).await;
+    let svg = std::fs::read_to_string(folder.path("p.svg")).unwrap();
+    assert!(svg.contains(">&lt;b&gt;&amp;.rhai<") && svg.contains(">0.075<"), "{svg}");
+    // One policy answers nothing, and the other has five rates in each of three panels.
+    assert_eq!(svg.matches(r#"r="3" fill="white""#).count(), 15);
+    assert!(!svg.contains("NaN") && !run.stdout.contains("NaN"), "{run:?}");
+}
+
+#[tokio::test]
+async fn a_reader_that_leaves_changes_no_verdict() {
+    let folder = Folder::new().file("t.jsonl", trace());
+    folder.run(&["init", "."]).await;
+    for args in [["replay", "t.jsonl"], ["test", "policies/round_robin.rhai"], ["check", "policies/canary.rhai"]] {
+        let mut command = folder.command(&args);
+        command.stdout(std::io::pipe().unwrap().1);
+        assert!(tokio::process::Command::from(command).status().await.unwrap().success(), "{args:?}");
+    }
 }
 
 #[tokio::test]
