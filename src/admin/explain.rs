@@ -10,13 +10,19 @@ use http::{HeaderName, HeaderValue, Method};
 use crate::clock;
 use crate::control::{ServedPool, Settings, Snapshot};
 use crate::error::{Refusal, excerpt, suggestion};
+use crate::request::route::CHAT;
 use crate::request::{Request, Route};
 use crate::scheduler::Explanation;
 
-const CHAT: &str = "/v1/chat/completions";
-/// The route that a field gives away, where none is named.
-const ROUTE_BY_FIELD: [(&str, &str); 4] =
-    [("prompt", "/v1/completions"), ("text", "/generate"), ("input_ids", "/generate"), ("input", "/v1/responses")];
+/// The route that a field gives away, where none is named. The first counts, as a response may also have a `prompt` or a
+/// `text`.
+const ROUTE_BY_FIELD: [(&str, &str); 5] = [
+    ("messages", "/v1/chat/completions"),
+    ("input", "/v1/responses"),
+    ("prompt", "/v1/completions"),
+    ("text", "/generate"),
+    ("input_ids", "/generate"),
+];
 
 /// The query may give a `path`, a `tenant`, and any number of `header`s, for those that the caller cannot send.
 pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Explanation, Refusal> {
@@ -32,9 +38,9 @@ pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Ex
             _ => return Err(Refusal::invalid("The query takes only `path`, `tenant` and `header`.")),
         }
     }
-    let mut request = Request::parse(route(CHAT)?, head.headers, body.into(), tenant)?;
-    let guess = ROUTE_BY_FIELD.iter().find(|(field, _)| request.body.get(field).is_some());
-    request.route = route(path.as_deref().or(guess.map(|(_, path)| *path)).unwrap_or(CHAT))?;
+    let Request { headers, body, .. } = Request::parse(CHAT, head.headers, body.into(), None)?;
+    let guess = ROUTE_BY_FIELD.iter().find(|(field, _)| body.get(field).is_some()).map(|(_, path)| *path);
+    let request = Request::new(path.as_deref().or(guess).map_or(Ok(CHAT), route)?, headers, body, tenant)?;
 
     let ServedPool { pool, models, .. } = &**snapshot.pool_for(request.model.as_deref())?;
     snapshot.settings.tokenizer(pool).inspect(|tokenizer| tokenizer.read(&request, models));

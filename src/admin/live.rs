@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::status::Status;
 use crate::clock::Seconds;
-use crate::control::{Gateway, ServedPool};
+use crate::config::Files;
+use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::error::Diagnostic;
 use crate::fleet::Target;
 use crate::recent::Ended;
@@ -42,9 +43,8 @@ struct Activity {
 type Buckets = Vec<(Seconds, u64)>;
 
 impl Live {
-    pub fn of(gateway: &Gateway) -> Self {
-        let snapshot = gateway.snapshot.load_full();
-        let status = Status::of(gateway, &snapshot);
+    pub fn of(gateway: &Gateway, snapshot: &Snapshot) -> Self {
+        let status = Status::of(gateway, snapshot);
         Self {
             activity: snapshot.pools.iter().map(|pool| (pool.pool.name.to_string(), Activity::of(pool))).collect(),
             excerpt: status.reloads.error.as_ref().and_then(excerpt).unwrap_or_default(),
@@ -104,7 +104,7 @@ fn decision(ended: &Ended, targets: &[Target]) -> Value {
 /// Only a script is quoted, since a config's lines may hold keys.
 fn excerpt(error: &Diagnostic) -> Option<Vec<(usize, String)>> {
     let (line, _) = error.position.filter(|_| error.file.ends_with(".rhai"))?;
-    let text = std::fs::read_to_string(&error.file).ok()?;
+    let text = Files::default().read(&error.file).ok()?;
     let near = (1_usize..).zip(text.lines()).filter(|(number, _)| number.abs_diff(line) <= CONTEXT);
     Some(near.map(|(number, text)| (number, text.into())).collect())
 }

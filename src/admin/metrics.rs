@@ -5,7 +5,7 @@ use std::fmt::Write;
 use prometheus::{Registry, TextEncoder};
 
 use super::status::{PoolStatus, State, Status, TargetStatus};
-use crate::control::Gateway;
+use crate::control::{Gateway, Snapshot};
 
 /// A name, its help, and how to read it. One that ends in `_total` is a counter.
 type Family<T> = (&'static str, &'static str, fn(&T) -> f64);
@@ -65,15 +65,14 @@ const OF_TARGET: &[Family<TargetStatus>] = &[
 const RELOADS: &[Family<u64>] = &[("reloads_total", "Reloads, by result.", |count| *count as f64)];
 const BUILD: &[Family<()>] = &[("build_info", "Always 1, with the version as a label.", |()| 1.0)];
 
-pub fn render(gateway: &Gateway) -> Vec<u8> {
-    let snapshot = gateway.snapshot.load_full();
+pub fn render(gateway: &Gateway, snapshot: &Snapshot) -> Vec<u8> {
     let registry = Registry::new();
     let pools = snapshot.pools.iter().flat_map(|served| served.metrics.collectors());
     let unrouted = [&gateway.unrouted.requests, &gateway.unrouted.errors].map(|each| Box::new(each.clone()) as _);
     pools.chain(unrouted).for_each(|collector| registry.register(collector).expect("distinct series"));
     let mut text = TextEncoder::new().encode_to_string(&registry.gather()).expect("writing to memory");
 
-    let status = Status::of(gateway, &snapshot);
+    let status = Status::of(gateway, snapshot);
     let reloads = [("success", &status.reloads.succeeded), ("failure", &status.reloads.failed)];
     let targets = status.pools.iter().flat_map(|pool| {
         pool.targets.iter().map(|target| {

@@ -45,9 +45,11 @@ impl Admin {
         }
         guard::check(&head.headers, snapshot.settings.admin_token.as_deref())?;
         match (&head.method, head.uri.path()) {
-            (&Method::GET, "/metrics") => aside(move || Ok((prometheus::TEXT_FORMAT, metrics::render(&gateway)))).await,
+            (&Method::GET, "/metrics") => {
+                aside(move || Ok((prometheus::TEXT_FORMAT, metrics::render(&gateway, &snapshot)))).await
+            }
             (&Method::GET, "/status") => aside(move || Ok(json(&Status::of(&gateway, &snapshot)))).await,
-            (&Method::GET, "/live") => aside(move || Ok(json(&Live::of(&gateway)))).await,
+            (&Method::GET, "/live") => aside(move || Ok(json(&Live::of(&gateway, &snapshot)))).await,
             (&Method::POST, "/explain") => {
                 let (body, head) = (self.read_body(session).await?, session.req_header().as_owned_parts());
                 aside(move || Ok(json(&explain(&snapshot, head, body)?))).await

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Seconds};
+use crate::config::Engine;
 use crate::control::{Gateway, Reloads, ServedPool, Snapshot};
 use crate::error::Diagnostic;
-use crate::fleet::{self, Loads, Standing, Target, Totals};
+use crate::fleet::{self, Fleet, Standing, Target, Totals};
 use crate::proxy;
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +57,9 @@ pub struct TargetStatus {
     pub inflight: u32,
     /// Requests from elsewhere, replicas included.
     pub outside: f64,
+    /// Requests that it has prefilled, and whose decode worker may still fetch the cache.
+    #[serde(default)]
+    pub unfetched: u32,
     pub queued_tokens: f64,
     pub kv_usage: f64,
     pub prefill_rate: f64,
@@ -112,18 +116,28 @@ impl PoolStatus {
             cache_event_ranks: fleet.live_feeds.load(Ordering::Relaxed),
             gateways: gateway.replicas.gateways(&pool.name),
             discovery_errors: discovery_errors.clone(),
-            targets: pool.targets.iter().map(|target| TargetStatus::of(target, &fleet.loads.lock(), now)).collect(),
+            targets: pool.targets.iter().map(|target| TargetStatus::of(target, fleet, now)).collect(),
         }
     }
 }
 
 impl TargetStatus {
-    fn of(target: &Target, loads: &Loads, now: Seconds) -> Self {
-        let (worker, load) = (&target.worker, &loads.slots[target.slot]);
+    fn of(target: &Target, fleet: &Fleet, now: Seconds) -> Self {
+        let worker = &target.worker;
+        // Requests wait for the lock, so whatever allocates comes first.
+        let (url, role, engine) = (worker.url().into(), worker.role.name().into(), worker.engine.name().into());
+        let labels = worker.config.labels.clone();
+        let cause = if let fleet::Status::Down(cause) = &worker.status { Some(cause.clone()) } else { None };
+
+        let loads = fleet.loads.lock();
+        let load = &loads.slots[target.slot];
         // What an engine last reported says nothing once it is down.
         let outside = if worker.status == fleet::Status::Up { load.outside.requests } else { 0.0 };
+        // SGLang's prefill answers only once it has handed the cache over.
+        let unfetched = if worker.engine == Engine::Vllm { load.unfetched } else { 0 };
+        let is_idle = load.inflight + unfetched == 0 && outside == 0.0 && worker.status != fleet::Status::Probing;
         let state = match worker.status {
-            _ if worker.config.drain && load.inflight == 0 && outside == 0.0 => State::Drained,
+            _ if worker.config.drain && is_idle => State::Drained,
             _ if worker.config.drain => State::Draining,
             fleet::Status::Probing => State::Probing,
             fleet::Status::Down(_) => State::Down,
@@ -131,15 +145,16 @@ impl TargetStatus {
             fleet::Status::Up => State::Up,
         };
         Self {
-            url: worker.url().into(),
+            url,
             rank: target.rank(),
-            role: worker.role.name().into(),
-            engine: worker.engine.name().into(),
-            labels: worker.config.labels.clone(),
+            role,
+            engine,
+            labels,
             state,
-            cause: if let fleet::Status::Down(cause) = &worker.status { Some(cause.clone()) } else { None },
+            cause,
             inflight: load.inflight - load.mirrored,
             outside: outside + f64::from(load.mirrored),
+            unfetched,
             queued_tokens: loads.queued_tokens(load, now).round(),
             kv_usage: load.reading.kv_usage,
             prefill_rate: loads.rate(load).round(),

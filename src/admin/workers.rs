@@ -13,8 +13,8 @@ use crate::control::{Gateway, ServedPool};
 use crate::error::{Refusal, excerpt};
 use crate::fleet::Worker;
 
-/// What is registered is kept, and copied into every snapshot.
-const MAX_BODY: usize = 16 << 10;
+/// For a body, and for the labels that edits add up to: what is registered is copied into every snapshot.
+const MAX_BYTES: usize = 16 << 10;
 
 /// The router's other fields, such as its health check's, are ignored.
 #[derive(Deserialize)]
@@ -94,8 +94,8 @@ pub async fn answer(gateway: &Gateway, Parts { method, uri, .. }: &Parts, body: 
 
 impl Fields {
     fn parse(body: &[u8]) -> Result<Self, Refusal> {
-        if body.len() > MAX_BODY {
-            return Err(Refusal::invalid(format!("A worker's description is at most {MAX_BODY} bytes.")));
+        if body.len() > MAX_BYTES {
+            return Err(Refusal::invalid(format!("A worker's description is at most {MAX_BYTES} bytes.")));
         }
         serde_json::from_slice(body).map_err(|error| Refusal::invalid(format!("The body is not a worker: {error}.")))
     }
@@ -108,6 +108,9 @@ impl Fields {
         labels.extend(self.labels.unwrap_or_default());
         labels.extend(self.priority.map(|priority| ("priority".into(), priority.to_string())));
         labels.extend(self.cost.map(|cost| ("cost".into(), cost.to_string())));
+        if labels.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_BYTES {
+            return Err(Refusal::invalid(format!("A worker's labels are at most {MAX_BYTES} bytes.")));
+        }
         Ok(WorkerConfig {
             role: self.worker_type.or(worker.role),
             bootstrap_port: self.bootstrap_port.or(worker.bootstrap_port),

@@ -87,7 +87,11 @@ fn drain_progress(status: &Status, url: &str) -> (bool, String) {
         "drained, and safe to stop".into()
     } else if ranks().all(|target| target.state.drains()) {
         let (ours, outside): (u32, f64) = (ranks().map(|t| t.inflight).sum(), ranks().map(|t| t.outside).sum());
-        format!("draining: {ours} open from this gateway, {outside:.0} from elsewhere")
+        let unfetched = match ranks().map(|target| target.unfetched).sum::<u32>() {
+            0 => String::new(),
+            count => format!(", {count} whose cache decode may still fetch"),
+        };
+        format!("draining: {ours} open from this gateway, {outside:.0} from elsewhere{unfetched}")
     } else {
         let refused = status.reloads.error.as_ref().map(|error| format!("; the last reload was refused: {error}"));
         format!("still taking requests, without `drain = true`{}", refused.unwrap_or_default())

@@ -45,6 +45,6 @@ impl Fleet {
             load.outside.requests = (load.outside.requests - 1.0).max(0.0);
             load.outside.tokens = (load.outside.tokens - f64::from(claim.work)).max(0.0);
         }
-        Some(Lease::open(self, loads, claim, sent))
+        Some(Lease::open(self, loads, claim, None, sent))
     }
 }

@@ -29,6 +29,8 @@ pub struct Lease {
     pub claim: Claim,
     fleet: Arc<Fleet>,
     job: u64,
+    /// Until a decode leg is answered, the slot of its prefill target.
+    source: Option<usize>,
     sent: Seconds,
     /// The prefill that the target had done when this was sent.
     done_before: f64,
@@ -37,7 +39,14 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub(super) fn open(fleet: &Arc<Fleet>, loads: &mut Loads, claim: Claim, now: Seconds) -> Self {
+    pub(super) fn open(
+        fleet: &Arc<Fleet>,
+        loads: &mut Loads,
+        claim: Claim,
+        source: Option<usize>,
+        now: Seconds,
+    ) -> Self {
+        source.inspect(|slot| loads.slots[*slot].unfetched += 1);
         loads.picks += 1;
         if let Some(tenant) = &claim.tenant {
             *loads.by_tenant.entry(tenant.clone()).or_default() += 1;
@@ -62,7 +71,7 @@ impl Lease {
         } else {
             load.mirrored += 1;
         }
-        Self { claim, fleet: fleet.clone(), job, sent: now, done_before, answered: None }
+        Self { claim, fleet: fleet.clone(), job, source, sent: now, done_before, answered: None }
     }
 
     pub fn target(&self) -> &Target {
@@ -84,6 +93,7 @@ impl Lease {
         }
         let loads = &mut *self.fleet.loads.lock();
         loads.work_clock(now);
+        self.source.take().inspect(|slot| loads.slots[*slot].unfetched -= 1);
         let rate = loads.rate(&loads.slots[self.claim.target.slot]);
         let load = &mut loads.slots[self.claim.target.slot];
         if self.claim.is_own {
@@ -128,6 +138,7 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let loads = &mut *self.fleet.loads.lock();
+        self.source.inspect(|slot| loads.slots[*slot].unfetched -= 1);
         let rate = loads.rate(&loads.slots[self.claim.target.slot]);
         let load = &mut loads.slots[self.claim.target.slot];
         if self.claim.is_own {

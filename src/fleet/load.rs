@@ -41,6 +41,8 @@ pub struct Load {
     pub turn: u32,
     /// This gateway's that have had no byte yet.
     pub(super) unanswered: u32,
+    /// Decode legs that have had no byte yet, and so may still fetch their cache from it.
+    pub unfetched: u32,
     /// All that there have been.
     pub(super) opened: u64,
     /// The work of the requests that the current pass over the queue has held for it.

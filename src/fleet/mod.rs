@@ -68,7 +68,10 @@ impl Fleet {
         let mut former: HashMap<u64, usize> = (0..).zip(&loads.slots).map(|(slot, load)| (load.id, slot)).collect();
         let kept: Vec<_> = ranks.iter().map(|(.., id)| former.remove(id)).collect();
         former.values().for_each(|slot| index.resize(*slot, 0, 0));
-        let mut free: Vec<_> = former.into_values().filter(|slot| loads.slots[*slot].inflight == 0).collect();
+        let mut free: Vec<_> = former
+            .into_values()
+            .filter(|slot| loads.slots[*slot].inflight + loads.slots[*slot].unfetched == 0)
+            .collect();
 
         let targets = ranks.iter().zip(kept).map(|(&(worker, local, id), kept)| {
             let slot = kept.or_else(|| free.pop()).unwrap_or_else(|| {
@@ -106,7 +109,11 @@ impl Fleet {
             return None;
         }
         loads.work_clock(now);
-        Some(claims.map(|claim| Some(Lease::open(self, &mut loads, claim?, now))))
+        let mut before = None;
+        Some(claims.map(|claim| {
+            let source = before.replace(claim.as_ref()?.target.slot);
+            Some(Lease::open(self, &mut loads, claim?, source, now))
+        }))
     }
 
     pub fn signal_change(&self) {

@@ -80,6 +80,8 @@ async fn the_script_sees_the_request_as_given_and_not_the_admin_token() {
 
     for (args, seen) in [
         (&[&*body][..], "/v1/completions||||ada"),
+        (&[&format!("\u{feff}\r\n{body}")], "/v1/completions||||ada"),
+        (&[r#"{"input": "hi", "text": {"verbosity": "low"}}"#], "/v1/responses||||"),
         (&["body.json", "--path", "/v1/embeddings", "--tenant", "gold"], "/v1/embeddings|gold|||ada"),
         (&["body.json", "-H", "Origin: http://a&b=é"], "/v1/completions||http://a&b=é||ada"),
     ] {
@@ -113,4 +115,12 @@ async fn it_covers_both_legs_and_a_request_that_no_script_sees() {
 
     let shown = explain(&gateway, &[&chat("hi").to_string(), "-H", "X-Data-Parallel-Rank: 7"]).await.stdout;
     assert!(shown.contains("data_parallel_rank 7 is out of range"), "{shown}");
+}
+
+#[tokio::test]
+async fn a_body_is_read_as_its_own_route_reads_it() {
+    let engine = Engine::sglang().start().await;
+    let gateway = Gateway::scripted("fn pick(req, targets) { reject(418, `${req.max_tokens}`) }", &[&engine], "").await;
+    let body = json!({"text": "hi", "sampling_params": {"max_new_tokens": 77}}).to_string();
+    assert_eq!(explained(&gateway, &[&body]).await["legs"][0]["verdict"], "reject with 418: 77");
 }

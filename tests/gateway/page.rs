@@ -91,6 +91,8 @@ async fn it_asks_for_the_token_and_copes_with_a_thousand_targets() {
     let other = Engine::vllm().models(&["other"]).start().await;
     let workers = [large.entry(""), small.entry("drain = true")].join(", ");
     let config = pool("a", "round_robin", &[&other]) + &format!("[pools.'b #2']\nworkers = [{workers}]");
+    let pods = "[pools.astray]\nkubernetes = [{ selector = 'a=b', port = 80 }]";
+    let config = format!("{config}\n{pods}\n[kubernetes]\nurl = '{}'", other.url);
     let gateway = Folder::new().env("SHUNTER_ADMIN_TOKEN", "sesame").start(&config).await;
     let browser = open(&gateway).await;
     browser.shows("#login", "admin token").await;
@@ -98,6 +100,7 @@ async fn it_asks_for_the_token_and_copes_with_a_thousand_targets() {
     browser.shows("#login", "That is not the token").await;
     browser.fill("#token", "sesame\n").await;
     browser.shows("#census", "1 up · vllm · other").await;
+    browser.shows("#notices", "Discovery has a fault in pool astray.").await;
 
     browser.click("#pools a:last-child").await;
     browser.command("/refresh", json!({})).await;

@@ -138,3 +138,12 @@ async fn a_bad_or_unauthorised_registration_changes_nothing() {
     gateway.post("/workers", &worker).send().await.refused(404, "no route");
     assert_eq!(get(&gateway, "/workers").await["total"], 0);
 }
+
+#[tokio::test]
+async fn edits_cannot_grow_a_workers_labels_without_end() {
+    let (engine, gateway) = (Engine::sglang().start().await, Gateway::start(OPEN).await);
+    let labels = |name: &str| json!({"labels": {name: "x".repeat(10_000)}});
+    let path = register(&gateway, with(labels("a"), json!({"url": engine.url}))).await;
+    assert_eq!(call(&gateway, "PATCH", &path, labels("a")).await.status, 202);
+    call(&gateway, "PATCH", &path, labels("b")).await.refused(400, "at most");
+}

@@ -105,6 +105,31 @@ async fn a_worker_that_serves_others_is_not_safe_to_stop() {
 }
 
 #[tokio::test]
+async fn a_prefill_worker_is_not_safe_to_stop_until_decode_has_its_cache() {
+    let (prefill, decode) = Engine::vllm().pair().await;
+    let gateway = Gateway::start(&fleet(&[prefill.entry(""), decode.entry("")])).await;
+    decode.once(Act::Step);
+    let _open = gateway.streamed_chat().spawn();
+    let mut call = decode.call().await;
+    gateway.reconfigure(&fleet(&[prefill.entry("drain = true"), decode.entry("")])).await;
+    let run = status(&gateway, &["--wait-drained", &prefill.url, "--timeout", "1ms"]).await;
+    assert!(run.code == Some(1) && run.stderr.contains("1 whose cache decode may still fetch"), "{run:?}");
+
+    call.begin().await;
+    call.event("first").await;
+    gateway.reaches(&["drained", "up"]).await;
+}
+
+#[tokio::test]
+async fn a_fault_in_discovery_is_shown() {
+    let stranger = Engine::generic().start().await;
+    let pods = "[pools.main]\nkubernetes = [{ selector = 'a=b', port = 80 }]";
+    let gateway = Gateway::start(&format!("{pods}\n[kubernetes]\nurl = '{}'", stranger.url)).await;
+    eventually("the fault is shown", async || status(&gateway, &[]).await.stdout.contains("\nDiscovery: ")).await;
+    assert_eq!(gateway.metric("shunter_discovery_errors", &[]).await, 1.0);
+}
+
+#[tokio::test]
 async fn each_way_of_asking_wrongly_is_named() {
     let (engine, gone) = (Engine::sglang().start().await, Engine::generic().start().await);
     gone.die().await;
