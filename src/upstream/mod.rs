@@ -69,7 +69,7 @@ pub struct Endpoint {
     pub suspect: Notify,
     /// The one that last worked comes first.
     addresses: Mutex<(Vec<SocketAddr>, Seconds)>,
-    idle: Mutex<Vec<(Stream, Seconds)>>,
+    idle: Mutex<Vec<(Connection, Seconds)>>,
 }
 
 struct Connection {
@@ -96,7 +96,7 @@ impl Endpoint {
     pub async fn send(self: &Arc<Self>, dialer: &Dialer, request: &[&[u8]]) -> Result<Reply, Error> {
         let idle = self.idle.lock().pop().filter(|(_, since)| clock::now() - since < KEEP_IDLE);
         // A kept connection may have been closed just now. If it gives not one byte, a fresh one is tried.
-        if let Some(mut connection) = idle.map(|(stream, _)| Connection { stream, buffer: BytesMut::new() })
+        if let Some((mut connection, _)) = idle
             && let Ok(sent_whole) = connection.exchange(request).await
         {
             return Ok(Reply::read(connection, sent_whole.then(|| self.clone())).await?);
@@ -156,8 +156,8 @@ impl Endpoint {
         if addresses.is_empty() { Err(Error::Connect("the host name does not resolve")) } else { Ok(addresses) }
     }
 
-    fn keep(&self, stream: Stream) {
-        self.idle.lock().push((stream, clock::now()));
+    fn keep(&self, connection: Connection) {
+        self.idle.lock().push((Connection { buffer: BytesMut::new(), ..connection }, clock::now()));
     }
 }
 

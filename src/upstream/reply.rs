@@ -157,7 +157,7 @@ impl Reply {
         if let (Some(connection), Some(home)) = (self.connection.take(), self.home.take())
             && connection.buffer.is_empty()
         {
-            home.keep(connection.stream);
+            home.keep(connection);
         }
     }
 }
