@@ -33,9 +33,7 @@ const OF_POOL: &[Family<PoolStatus>] = &[
 ];
 
 const OF_TARGET: &[Family<TargetStatus>] = &[
-    ("target_up", "Whether it passes its health check and is not set aside.", |target| {
-        (target.cause.is_none() && !matches!(target.state, State::Probing | State::Ejected)).into()
-    }),
+    ("target_up", "Whether it passes its health check and is not set aside.", |target| target.is_up.into()),
     ("target_draining", "Whether it is set to drain.", |target| target.state.drains().into()),
     ("target_drained", "Whether it is set to drain and has no request left.", |target| {
         (target.state == State::Drained).into()

@@ -51,6 +51,9 @@ pub struct TargetStatus {
     pub engine: String,
     pub labels: BTreeMap<String, String>,
     pub state: State,
+    /// Whether its state would be `up` if it were not set to drain.
+    #[serde(skip)]
+    pub is_up: bool,
     /// Why it is down.
     pub cause: Option<String>,
     /// Requests from this gateway.
@@ -135,14 +138,17 @@ impl TargetStatus {
         let outside = if worker.status == fleet::Status::Up { load.outside.requests } else { 0.0 };
         // SGLang's prefill answers only once it has handed the cache over.
         let unfetched = if worker.engine == Engine::Vllm { load.unfetched } else { 0 };
-        let is_idle = load.inflight + unfetched == 0 && outside == 0.0 && worker.status != fleet::Status::Probing;
+        // Until its load is first read, it may be serving anyone, such as the process that this one took over from.
+        let is_counted = cause.is_some() || load.outside.at > 0.0;
+        let is_idle = is_counted && load.inflight + unfetched == 0 && outside == 0.0;
+        let is_up = worker.status == fleet::Status::Up && load.standing(now) != Standing::Ejected;
         let state = match worker.status {
             _ if worker.config.drain && is_idle => State::Drained,
             _ if worker.config.drain => State::Draining,
             fleet::Status::Probing => State::Probing,
             fleet::Status::Down(_) => State::Down,
-            fleet::Status::Up if load.standing(now) == Standing::Ejected => State::Ejected,
-            fleet::Status::Up => State::Up,
+            fleet::Status::Up if is_up => State::Up,
+            fleet::Status::Up => State::Ejected,
         };
         Self {
             url,
@@ -151,6 +157,7 @@ impl TargetStatus {
             engine,
             labels,
             state,
+            is_up,
             cause,
             inflight: load.inflight - load.mirrored,
             outside: outside + f64::from(load.mirrored),

@@ -13,7 +13,7 @@ use super::{Gateway, Snapshot};
 use crate::clock::{self, Seconds};
 use crate::config::{Connector, Engine, Health, PoolConfig, Role, WorkerConfig, WorkerUrl};
 use crate::events::Subscription;
-use crate::fleet::{Description, Fleet, Report, Status, Target, Worker};
+use crate::fleet::{Description, Fleet, Outside, Reading, Report, Status, Target, Worker};
 use crate::upstream::{self, Endpoint};
 
 /// Workers can be resized and can load adapters while running.
@@ -214,7 +214,7 @@ async fn read_load(Round { probe, fleet, targets, .. }: &Round, engine: Engine) 
         match by_local.get(usize::from(target.local)).filter(|_| by_local.len() >= targets.len()) {
             _ if load.id != target.id => {}
             Some(reading) => load.reconcile(mark, *reading, now),
-            None => (load.reading, load.outside) = Default::default(),
+            None => (load.reading, load.outside) = (Reading::default(), Outside { at: now, ..Outside::default() }),
         }
     }
     readings.started

@@ -96,12 +96,20 @@ async fn a_worker_that_serves_others_is_not_safe_to_stop() {
     let engine = Engine::sglang().start().await;
     engine.page("/v1/loads", 200, json!({"loads": [{"dp_rank": 0, "num_running_reqs": 2}]}));
     let gateway = Gateway::start(&fleet(&[engine.entry("drain = true")])).await;
-    gateway.reaches(&["draining"]).await;
+    eventually("its load is read", async || gateway.column("outside").await == [2.0]).await;
     let run = status(&gateway, &["--wait-drained", &engine.url, "--timeout", "1ms"]).await;
     assert!(run.code == Some(1) && run.stderr.contains("2 from elsewhere"), "{run:?}");
 
     engine.die().await;
     assert_eq!(status(&gateway, &["--wait-drained", &engine.url]).await.code, Some(0));
+}
+
+#[tokio::test]
+async fn a_worker_whose_load_is_not_yet_known_is_not_safe_to_stop() {
+    let engine = Engine::sglang().start().await;
+    let gateway = Gateway::start(&(pool_of("main", "round_robin", &[engine.entry("drain = true")]) + NO_CHECKS)).await;
+    eventually("it is up", async || gateway.metric("shunter_target_up", &[]).await == 1.0).await;
+    assert_eq!(gateway.column("state").await, ["draining"]);
 }
 
 #[tokio::test]
