@@ -45,6 +45,9 @@ pub enum Command {
     /// Write the man pages into a folder.
     #[command(hide = true)]
     Man { dir: PathBuf },
+    /// Have a gateway that runs under systemd load its files, and fail if it refuses them.
+    #[command(hide = true)]
+    Reload { pid: u32 },
 }
 
 pub fn main() -> ExitCode {
@@ -62,6 +65,7 @@ pub fn main() -> ExitCode {
         Command::Schema => describe::schema(),
         Command::Completions { shell } => describe::completions(shell),
         Command::Man { dir } => describe::man(&dir),
+        Command::Reload { pid } => crate::server::reload::request(pid),
     };
     outcome.map_or_else(
         |error| {

@@ -25,13 +25,14 @@ use tokio::sync::{Notify, mpsc};
 pub use gateway::{Gateway, Reloads};
 pub use settings::{ADMIN_TOKEN_VARIABLE, Origin, Settings, Tenant};
 pub use snapshot::{ServedPool, Snapshot};
+pub use watch::Reread;
 
 use self::publisher::Publisher;
 use self::registry::Registry;
 use crate::config::Files;
 
-/// Publishes the first snapshot and starts the tasks that renew it. Calling the function has the files read again.
-pub fn start(origin: Origin, files: Files, settings: Settings) -> Result<(Arc<Gateway>, impl Fn() + Send)> {
+/// Publishes the first snapshot and starts the tasks that renew it.
+pub fn start(origin: Origin, files: Files, settings: Settings) -> Result<(Arc<Gateway>, Reread)> {
     let (settings, changed) = (Arc::new(settings), Arc::new(Notify::new()));
     let registry = Registry::open(changed.clone())?;
     let gateway = Arc::new(Gateway::new(Snapshot::new(settings.clone(), Vec::new()), registry));

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::discovery::Discovery;
 use super::monitor::Monitor;
-use super::watch::Loaded;
+use super::watch::{Loaded, Look};
 use super::{Gateway, ServedPool, Settings, Snapshot, queue, snapshot, tls};
 use crate::config::{WorkerConfig, WorkerUrl};
 use crate::metrics::PoolMetrics;
@@ -44,21 +44,21 @@ impl Publisher {
         publisher
     }
 
-    pub async fn run(mut self, mut versions: mpsc::UnboundedReceiver<Loaded>) {
+    pub async fn run(mut self, mut looks: mpsc::UnboundedReceiver<Look>) {
         loop {
-            let loaded = tokio::select! {
-                Some(loaded) = versions.recv() => Some(loaded),
+            let mut look = tokio::select! {
+                Some(look) = looks.recv() => Some(look),
                 () = self.changed.notified() => None,
             };
             let (started, receipts) = (Instant::now(), self.gateway.registry.take_receipts());
-            match loaded {
+            match look.as_mut().and_then(|look| look.loaded.take()) {
                 Some(loaded) => self.reload(loaded),
                 None => self.publish(),
             }
             // Reports that come in a burst, as at start-up, share a snapshot, and take at most a quarter of a core.
             let rest = tokio::time::sleep(Duration::from_millis(5).max(3 * started.elapsed()));
             self.gateway.registry.save().await;
-            drop(receipts);
+            drop((receipts, look));
             rest.await;
         }
     }

@@ -1,12 +1,12 @@
 //! Notices that the config's files have changed, however they were saved, and loads them once they are still.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
 
 use super::{Origin, Settings};
 use crate::config::Files;
@@ -19,15 +19,25 @@ const POLL: Duration = Duration::from_secs(2);
 
 pub type Loaded = Result<Arc<Settings>, Diagnostic>;
 
-/// Starts a thread that sends each new version, good or bad. Calling the result makes it look at once, and try a
-/// refused version again, since the cause may have lain outside its files.
+/// What a look at the files found. Dropping it tells those who asked for the look that it has had its effect.
+pub struct Look {
+    /// `None` if the files are the ones in force.
+    pub loaded: Option<Loaded>,
+    _askers: Vec<oneshot::Sender<()>>,
+}
+
+/// Has the files looked at now, and a refused version tried again, since the cause may have lain outside its files.
+/// The result ends once they are in force or refused.
+pub type Reread = Arc<dyn Fn() -> oneshot::Receiver<()> + Send + Sync>;
+
+/// Starts a thread that sends each new version, good or bad.
 pub fn spawn(
     origin: Origin,
     mut files: Files,
     mut running: Arc<Settings>,
-    versions: UnboundedSender<Loaded>,
-) -> std::io::Result<impl Fn() + Send + use<>> {
-    let ((nudge, nudges), is_asked) = (mpsc::sync_channel(1), Arc::new(AtomicBool::new(false)));
+    looks: UnboundedSender<Look>,
+) -> std::io::Result<Reread> {
+    let ((nudge, nudges), (ask, asks)) = (mpsc::sync_channel(1), mpsc::channel());
     let watcher = |kinds| {
         let (nudge, config) = (nudge.clone(), notify::Config::default().with_event_kinds(kinds));
         let watcher = RecommendedWatcher::new(move |_| _ = nudge.try_send(()), config);
@@ -35,19 +45,24 @@ pub fn spawn(
     };
     let names = watcher(EventKindMask::CREATE | EventKindMask::REMOVE | EventKindMask::MODIFY_NAME);
     let contents = watcher(EventKindMask::MODIFY_DATA | EventKindMask::MODIFY_META);
-    let (mut watch, mut was_refused) = (Watch { names, contents, nudges, is_asked: is_asked.clone() }, false);
+    let (mut watch, mut was_refused) = (Watch { names, contents, nudges, asks }, false);
     std::thread::Builder::new().name("reload".into()).spawn(move || {
         loop {
-            watch.wait_for_change(&files, was_refused);
-            let (read, loaded) = origin.load(Some(&running));
-            (files, was_refused) = (read, loaded.is_err());
-            _ = versions.send(loaded.map(Arc::new).inspect(|settings| running = settings.clone()));
+            let (has_changed, askers) = watch.wait(&files);
+            let loaded = (has_changed || was_refused).then(|| {
+                let (read, loaded) = origin.load(Some(&running));
+                (files, was_refused) = (read, loaded.is_err());
+                loaded.map(Arc::new).inspect(|settings| running = settings.clone())
+            });
+            _ = looks.send(Look { loaded, _askers: askers });
         }
     })?;
-    Ok(move || {
-        is_asked.store(true, Ordering::Relaxed);
+    Ok(Arc::new(move || {
+        let (asker, done) = oneshot::channel();
+        _ = ask.send(asker);
         _ = nudge.try_send(());
-    })
+        done
+    }))
 }
 
 /// Folders are watched for their names alone, so that a log that grows beside the config wakes nobody.
@@ -55,21 +70,23 @@ struct Watch {
     names: Option<RecommendedWatcher>,
     contents: Option<RecommendedWatcher>,
     nudges: Receiver<()>,
-    is_asked: Arc<AtomicBool>,
+    asks: Receiver<oneshot::Sender<()>>,
 }
 
 impl Watch {
     /// Events only say when to look. What counts is content, so a touch is no reload and no way of saving is missed.
-    fn wait_for_change(&mut self, loaded: &Files, was_refused: bool) {
+    /// Says whether the files have changed, and who has asked for a look.
+    fn wait(&mut self, loaded: &Files) -> (bool, Vec<oneshot::Sender<()>>) {
+        let mut askers = Vec::new();
         loop {
-            let retries = self.is_asked.swap(false, Ordering::Relaxed) && was_refused;
+            askers.extend(self.asks.try_iter());
             self.follow(loaded);
             let seen = loaded.reread();
             std::thread::sleep(SETTLE);
-            if seen == *loaded && !retries {
+            if seen == *loaded && askers.is_empty() {
                 _ = self.nudges.recv_timeout(POLL);
             } else if seen == loaded.reread() {
-                return;
+                return (seen != *loaded, askers);
             }
         }
     }

@@ -1,11 +1,13 @@
 //! Hands each new connection to Pingora as HTTP/1 or HTTP/2.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use pingora::apps::{HttpServerOptions, ServerApp};
-use pingora::protocols::http::v2::server::default_h2_options;
+use pingora::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerApp};
+use pingora::protocols::http::ServerSession;
+use pingora::protocols::http::v2::server::{H2Options, default_h2_options};
 use pingora::protocols::{ALPN, Stream};
 use pingora::server::ShutdownWatch;
 use pingora::server::configuration::ServerConf;
@@ -15,7 +17,7 @@ use tokio_util::task::TaskTracker;
 use crate::control::Gateway;
 use crate::proxy::{Proxy, Tap, with_head_deadlines};
 
-const IDLE: Duration = Duration::from_secs(75);
+const H2_IDLE: Duration = Duration::from_secs(75);
 /// One client connection may carry a whole batch job's streams.
 const H2_STREAMS: u32 = 1024;
 
@@ -23,8 +25,7 @@ const H2_STREAMS: u32 = 1024;
 /// `GET /ready HTTP/1.0` has 23.
 pub struct Front {
     gateway: Arc<Gateway>,
-    negotiated: Arc<HttpProxy<Proxy>>,
-    cleartext_h2: Arc<HttpProxy<Proxy>>,
+    proxy: Arc<HttpProxy<Proxy>>,
     http2: TaskTracker,
 }
 
@@ -33,17 +34,8 @@ impl Front {
         let snapshot = gateway.snapshot.load();
         let ca_file = snapshot.settings.worker_ca.as_ref().map(|path| path.display().to_string());
         let conf = Arc::new(ServerConf { ca_file, max_retries: 1, ..ServerConf::default() });
-        let proxy = Proxy::new(gateway.clone());
-        let build = |h2c| {
-            let (mut app, mut options, mut h2) =
-                (http_proxy(&conf, proxy.clone()), HttpServerOptions::default(), default_h2_options());
-            (options.h2c, options.h2_idle_timeout) = (h2c, Some(IDLE));
-            // The default window of 64 KiB would make a long prompt take many round trips.
-            h2.max_concurrent_streams(H2_STREAMS).initial_window_size(1 << 20).initial_connection_window_size(4 << 20);
-            (app.server_options, app.h2_options) = (Some(options), Some(h2));
-            Arc::new(app)
-        };
-        Self { gateway: gateway.clone(), negotiated: build(false), cleartext_h2: build(true), http2: http2.clone() }
+        let proxy = http_proxy(&conf, Proxy::new(gateway.clone())).into();
+        Self { gateway: gateway.clone(), proxy, http2: http2.clone() }
     }
 }
 
@@ -51,17 +43,61 @@ impl Front {
 #[async_trait]
 impl ServerApp for Front {
     async fn process_new(self: &Arc<Self>, mut stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
-        let mut start = [0; 4];
-        tokio::time::timeout(IDLE, stream.try_peek(&mut start)).await.ok()?.ok()?;
-        let is_cleartext_h2 = start == *b"PRI ";
-        let patience = self.gateway.snapshot.load().settings.config.timeouts.client.0;
-        if is_cleartext_h2 {
-            tokio::time::timeout(patience, stream.try_peek(&mut [0; 24])).await.ok()?.ok()?;
+        let (patience, mut start) = (self.gateway.snapshot.load().settings.config.timeouts.client, [0; 4]);
+        tokio::time::timeout(patience.0, stream.try_peek(&mut start)).await.ok()?.ok()?;
+        if start == *b"PRI " || stream.selected_alpn_proto() == Some(ALPN::H2) {
+            return self.http2.track_future(Http2::serve(self.proxy.clone(), stream, patience.0, shutdown)).await;
         }
-        let app = if is_cleartext_h2 { &self.cleartext_h2 } else { &self.negotiated };
-        if is_cleartext_h2 || stream.selected_alpn_proto() == Some(ALPN::H2) {
-            return self.http2.track_future(app.process_new(stream, shutdown)).await;
+        with_head_deadlines(patience.as_seconds(), self.proxy.process_new(Tap::wrap(stream), shutdown)).await
+    }
+}
+
+/// One HTTP/2 connection. Pingora's idle timer starts only after the preface, so the first request has a deadline here.
+struct Http2 {
+    proxy: Arc<HttpProxy<Proxy>>,
+    options: HttpServerOptions,
+    has_asked: AtomicBool,
+}
+
+impl Http2 {
+    async fn serve(
+        proxy: Arc<HttpProxy<Proxy>>,
+        stream: Stream,
+        patience: Duration,
+        shutdown: &ShutdownWatch,
+    ) -> Option<Stream> {
+        let mut options = HttpServerOptions::default();
+        (options.h2c, options.h2_idle_timeout) = (true, Some(H2_IDLE));
+        let connection = Arc::new(Self { proxy, options, has_asked: false.into() });
+        let mut served = connection.process_new(stream, shutdown);
+        match tokio::time::timeout(patience, &mut served).await {
+            Err(_) if connection.has_asked.load(Ordering::Relaxed) => served.await,
+            _ => None,
         }
-        with_head_deadlines(patience.as_secs_f64(), app.process_new(Tap::wrap(stream), shutdown)).await
+    }
+}
+
+#[async_trait]
+impl HttpServerApp for Http2 {
+    async fn process_new_http(
+        self: &Arc<Self>,
+        session: ServerSession,
+        shutdown: &ShutdownWatch,
+    ) -> Option<ReusedHttpStream> {
+        // Pingora takes a wrong preface for HTTP/1, which here would have no deadlines.
+        session.as_http2()?;
+        self.has_asked.store(true, Ordering::Relaxed);
+        self.proxy.process_new_http(session, shutdown).await
+    }
+
+    fn h2_options(&self) -> Option<H2Options> {
+        let mut h2 = default_h2_options();
+        // The default window of 64 KiB would make a long prompt take many round trips.
+        h2.max_concurrent_streams(H2_STREAMS).initial_window_size(1 << 20).initial_connection_window_size(4 << 20);
+        Some(h2)
+    }
+
+    fn server_options(&self) -> Option<&HttpServerOptions> {
+        Some(&self.options)
     }
 }

@@ -3,6 +3,7 @@
 mod drain;
 mod front;
 mod listen;
+pub mod reload;
 mod systemd;
 mod upgrade;
 
@@ -50,6 +51,9 @@ pub fn run(origin: Origin, on_start: impl FnOnce(&Addresses)) -> Result<()> {
         let (mut hangup, mut interrupt) = (signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?);
         let (terminate, upgrade) = (signal(SignalKind::terminate())?, signal(SignalKind::user_defined2())?);
         let (gateway, reread) = control::start(origin, files, settings)?;
+        if systemd::is_present() {
+            reload::listen(gateway.clone(), reread.clone());
+        }
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
                 reread();

@@ -9,10 +9,14 @@ use crate::control::Gateway;
 
 const STATUS_EVERY: Duration = Duration::from_secs(5);
 
+pub fn is_present() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
 /// Reports readiness, then keeps the watchdog and the line in `systemctl status` fresh. As a task on the runtime that
 /// serves requests, it stops when that does.
 pub async fn supervise(gateway: Arc<Gateway>) {
-    if std::env::var_os("NOTIFY_SOCKET").is_none() {
+    if !is_present() {
         return;
     }
     super::probed(&gateway).await;

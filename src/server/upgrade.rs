@@ -5,13 +5,14 @@
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use listenfd::ListenFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::systemd;
@@ -69,19 +70,17 @@ impl Predecessor {
     /// `None` unless this process was started by an upgrade. To be called once.
     pub fn find() -> Result<Option<(Self, Listeners)>> {
         let Ok(descriptors) = std::env::var(LISTENERS) else { return Ok(None) };
+        let (main, admin) = descriptors.split_once(' ').context(LISTENERS)?;
+        let (main, admin): (usize, usize) = (main.parse()?, admin.parse()?);
         if std::env::var_os(DETACH).is_some() {
-            same_command().env_remove(DETACH).spawn()?;
+            // `ListenFd` is given a range, of which it touches only what is taken. From 0, an index is a descriptor.
+            let range = [("LISTEN_FDS_FIRST_FD", 0), ("LISTEN_FDS", main.max(admin) + 1)];
+            same_command().env_remove(DETACH).envs(range.map(|(name, value)| (name, value.to_string()))).spawn()?;
             std::process::exit(0);
         }
-        let inherit = |descriptor: &str| -> Result<TcpListener> {
-            // SAFETY: the old process left this descriptor open for us, and nothing else here knows of it.
-            #[allow(unsafe_code)]
-            let listener = unsafe { TcpListener::from_raw_fd(descriptor.parse::<u32>()?.try_into()?) };
-            // The copy closes on `exec`.
-            Ok(listener.try_clone()?)
-        };
-        let (main, admin) = descriptors.split_once(' ').context(LISTENERS)?;
-        let listeners = [inherit(main)?, inherit(admin)?];
+        let mut inherited = ListenFd::from_env();
+        let mut take = |descriptor| inherited.take_tcp_listener(descriptor)?.context(LISTENERS);
+        let listeners = [take(main)?, take(admin)?];
         Ok(Some((Self(std::io::stdin().as_fd().try_clone_to_owned()?.into()), listeners)))
     }
 

@@ -13,6 +13,7 @@ use tokio::net::{TcpStream, UnixDatagram};
 use crate::support::*;
 
 const HEALTH: &str = "GET /health HTTP/1.1\r\nhost: test\r\n\r\n";
+const PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 async fn one_worker() -> (Engine, Gateway) {
     let engine = Engine::generic().start().await;
@@ -82,12 +83,26 @@ async fn a_busy_port_is_an_error_that_names_it() {
 }
 
 #[tokio::test]
+async fn a_connection_that_brings_no_request_is_dropped() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "[timeouts]\nclient = '500ms'").await;
+    let older_than_the_limit = engine.streaming(gateway.streamed_chat().http2()).await;
+    let stalls = ["", "PR", "PRI * HTTP/2.0\r\n", PREFACE, "PRI / HTTP/1.1\r\nhost: test\r\n\r\n"].map(async |start| {
+        let mut client = gateway.raw().await;
+        client.send(start).await;
+        client.rest().await
+    });
+    futures::future::join_all(stalls).await;
+    finish(older_than_the_limit).await;
+}
+
+#[tokio::test]
 async fn idle_connections_do_not_hold_up_a_stop() {
     let (_engine, mut gateway) = one_worker().await;
     let (_silent, mut kept, mut http2) = (gateway.raw().await, gateway.raw().await, gateway.raw().await);
     kept.send(HEALTH).await;
     kept.until("alive").await;
-    http2.send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
+    http2.send(PREFACE).await;
     http2.until("\x04").await;
     gateway.signal(Signal::TERM);
     assert!(gateway.exit().await.success());
@@ -183,6 +198,30 @@ async fn a_replaced_process_answers_each_of_its_connections_once_more() {
     }
     finish(stream).await;
     assert!(gateway.exit().await.success());
+}
+
+#[tokio::test]
+async fn the_units_reload_gives_the_gateways_own_verdict() {
+    let (engine, folder) = (Engine::generic().start().await, Folder::new());
+    let (open, manager) = (pool("main", "round_robin", &[&engine]), folder.path("notify").display().to_string());
+    let with_key = |key| format!("{open}[tenants.a]\nkeys = '{key}'\n");
+    let gateway = folder.env("NOTIFY_SOCKET", &manager).start(&with_key("first")).await;
+    let reload = async |config: &str| {
+        gateway.folder.write("shunter.toml", config);
+        gateway.folder.run(&["reload", &gateway.pid().to_string()]).await
+    };
+    for (config, cause) in [("[pools", "shunter.toml:1:"), (&open, "every client key is gone")] {
+        let run = reload(config).await;
+        assert!(run.code == Some(1) && run.stderr.contains(cause), "{run:?}");
+    }
+    assert_eq!(reload(&with_key("second")).await.code, Some(0));
+    gateway.chat().key("second").send().await.ok();
+
+    // The cause of a refusal may go away with no change to the files.
+    let logged = with_key("second") + "[telemetry]\naccess_log = 'later/access.log'";
+    assert_eq!(reload(&logged).await.code, Some(1));
+    std::fs::create_dir(gateway.folder.path("later")).unwrap();
+    assert_eq!(reload(&logged).await.code, Some(0));
 }
 
 #[tokio::test]

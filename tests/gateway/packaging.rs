@@ -32,7 +32,7 @@ fn the_package_installs_and_an_upgrade_keeps_edits() {
     assert!(sh(&folder, completions).contains("_shunter"));
 
     // The rest of a system, as far as the unit names it.
-    sh(&folder, "install -D /bin/kill root/bin/kill; cp /lib/systemd/system/*.target root/lib/systemd/system");
+    sh(&folder, "cp /lib/systemd/system/*.target root/lib/systemd/system");
     assert_eq!(sh(&folder, "systemd-analyze verify --root=root --man=no shunter.service"), "");
     sh(&folder, "systemd-analyze security --offline=true --threshold=19 root/lib/systemd/system/shunter.service");
 

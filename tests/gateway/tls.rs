@@ -69,6 +69,18 @@ async fn clients_get_both_http_versions_and_a_renewed_certificate() {
 }
 
 #[tokio::test]
+async fn a_client_that_stalls_after_the_handshake_is_dropped() {
+    let (engine, own) = (Engine::generic().start().await, identity("localhost"));
+    let folder = Folder::new().file("cert.pem", own.cert.pem()).file("key.pem", own.signing_key.serialize_pem());
+    let more = "[server]\ntls = { cert = 'cert.pem', key = 'key.pem' }\n[timeouts]\nclient = '100ms'";
+    let gateway = folder.start(&(pool("main", "round_robin", &[&engine]) + more)).await;
+    for protocol in ["http/1.1", "h2"] {
+        let mut socket = connect(&gateway, &own, protocol).await.unwrap();
+        _ = within("the gateway to hang up", tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
+    }
+}
+
+#[tokio::test]
 async fn a_workers_certificate_is_verified() {
     let engine = Engine::vllm().start().await;
     let [by_name, by_address, misnamed, unknown] = ["localhost", "127.0.0.1", "other.test", "localhost"].map(identity);
