@@ -32,32 +32,34 @@ impl Plan {
         prefill: Option<&Target>,
         main: &Target,
     ) -> Result<Self, Refusal> {
-        let leg = |target| Leg::new(request, trusted, target);
-        let mut plan = Self { prefill: prefill.map(leg).transpose()?, main: leg(main)?, relayed: false };
-        if let (Some(target), Some(leg)) = (prefill, &mut plan.prefill) {
-            let (prefill, decode) = (&mut leg.edits, &mut plan.main.edits);
-            match (target.worker.engine, connector) {
-                (Engine::Vllm, Connector::Nixl) => {
-                    vllm::nixl(request, prefill);
-                    plan.relayed = true;
-                }
-                (Engine::Vllm, Connector::Mooncake) => vllm::mooncake(request, target, prefill, decode),
-                _ => sglang::bootstrap(request, target, [prefill, decode])?,
-            }
+        let mut shared = hygiene::nested_edits(&request.body, trusted)?;
+        let Some(target) = prefill else {
+            return Ok(Self { prefill: None, main: Leg::new(request, main, shared), relayed: false });
+        };
+        let connector = (target.worker.engine == Engine::Vllm).then_some(connector);
+        if connector.is_none() {
+            sglang::bootstrap(request, target, &mut shared)?;
         }
-        Ok(plan)
+        let (mut prefill, mut main) = (Leg::new(request, target, shared.clone()), Leg::new(request, main, shared));
+        match connector {
+            Some(Connector::Nixl) => vllm::nixl(request, &mut prefill.edits),
+            Some(Connector::Mooncake) => vllm::mooncake(request, target, &mut prefill.edits, &mut main.edits),
+            None => {}
+        }
+        Ok(Self { prefill: Some(prefill), main, relayed: connector == Some(Connector::Nixl) })
     }
 }
 
 impl Leg {
-    fn new(request: &Request, trusted: bool, target: &Target) -> Result<Self, Refusal> {
-        let mut leg = Self { edits: hygiene::nested_edits(&request.body, trusted)?, rank_header: None };
+    #[inline]
+    fn new(request: &Request, target: &Target, edits: Edits) -> Self {
+        let mut leg = Self { edits, rank_header: None };
         match target.rank_for_worker(request.rank.is_some()).filter(|_| request.route.generates()) {
             // Not the header, which `/generate` ignores.
             Some(rank) if target.worker.engine == Engine::Sglang => leg.edits.set("routed_dp_rank", rank),
             rank => leg.rank_header = rank,
         }
-        Ok(leg)
+        leg
     }
 }
 

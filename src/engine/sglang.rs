@@ -12,7 +12,7 @@ use crate::request::{Kind, Request};
 /// Each prompt of a batch gets its own bootstrap fields, so a batch of empty prompts would swell tenfold.
 const MAX_BATCH: usize = 65_536;
 
-pub(super) fn bootstrap(request: &Request, prefill: &Target, legs: [&mut Edits; 2]) -> Result<(), Refusal> {
+pub(super) fn bootstrap(request: &Request, prefill: &Target, edits: &mut Edits) -> Result<(), Refusal> {
     let (worker, batch) = (&prefill.worker, request.batch_size);
     if let Some(size) = batch.filter(|size| *size > MAX_BATCH) {
         return Err(Refusal::invalid(format!("A batch of {size} prompts is over the limit of {MAX_BATCH}.")));
@@ -22,7 +22,6 @@ pub(super) fn bootstrap(request: &Request, prefill: &Target, legs: [&mut Edits; 
     // stays far below 2^63.
     let ranks = u64::from(worker.dp_size);
     let room = fastrand::u64(1..(1 << 62) / ranks) * ranks + u64::from(prefill.local);
-    let mut edits = Edits::default();
     if let Some(size) = batch {
         edits.set("bootstrap_host", vec![host; size]);
         edits.set("bootstrap_port", vec![worker.bootstrap_port; size]);
@@ -35,7 +34,6 @@ pub(super) fn bootstrap(request: &Request, prefill: &Target, legs: [&mut Edits; 
     if let Some(rank) = prefill.rank_for_worker(request.rank.is_some()) {
         edits.set("disagg_prefill_dp_rank", rank);
     }
-    legs.into_iter().for_each(|leg| leg.extend(&edits));
     Ok(())
 }
 

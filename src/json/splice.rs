@@ -33,12 +33,6 @@ impl Edits {
         }
     }
 
-    /// Adds edits that touch other fields than these do.
-    pub fn extend(&mut self, more: &Self) {
-        self.removed.extend_from_slice(&more.removed);
-        self.added.extend_from_slice(&more.added);
-    }
-
     /// The edited object as slices, which also leave out each field that `unwanted` names.
     pub fn apply<'a>(&'a self, object: &'a Object, unwanted: impl Fn(&[u8]) -> bool) -> SmallVec<[&'a [u8]; 8]> {
         let text = &object.text[..];

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use pingora::protocols::Stream;
 use pingora_proxy::Session;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -52,10 +52,13 @@ impl Chunked {
     }
 
     async fn write_chunk(stream: &mut Stream, piece: Bytes) -> io::Result<()> {
-        let mut size = Cursor::new([0; 18]);
-        write!(size, "{:x}\r\n", piece.len())?;
-        let size = &size.get_ref()[..size.position() as usize];
-        stream.write_all_buf(&mut Buf::chain(size, piece).chain(&b"\r\n"[..])).await?;
+        // In one piece, as the kernel has a shorter path for that than for a list.
+        let mut chunk = Vec::with_capacity(piece.len() + 20);
+        write!(chunk, "{:x}\r\n", piece.len())?;
+        chunk.extend_from_slice(&piece);
+        chunk.extend_from_slice(b"\r\n");
+        drop(piece);
+        stream.write_all(&chunk).await?;
         stream.flush().await
     }
 }

@@ -18,14 +18,17 @@ use pingora::protocols::{
     UniqueID, UniqueIDType,
 };
 use pingora_proxy::Session;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter, ReadBuf};
+
+const WRITE_BYTES: usize = 4096;
 
 #[derive(Debug)]
 pub struct Tap(Mutex<Tapped>);
 
 #[derive(Debug)]
 struct Tapped {
-    stream: Stream,
+    /// The buffer joins a head to a short body. A stream's tokens go around it.
+    stream: BufWriter<Stream>,
     /// Bytes that Pingora has read since it last wrote, which is to say of the current request.
     read: usize,
     /// The rest of a body that Pingora does not know of.
@@ -34,7 +37,7 @@ struct Tapped {
 
 impl Tap {
     pub fn wrap(stream: Stream) -> Stream {
-        Box::new(Self(Mutex::new(Tapped { stream, read: 0, hidden: 0 })))
+        Box::new(Self(Mutex::new(Tapped { stream: BufWriter::with_capacity(WRITE_BYTES, stream), read: 0, hidden: 0 })))
     }
 
     /// Makes Pingora take what came in with the head for the whole body, and says how much is left for `read_hidden`.
@@ -72,16 +75,16 @@ impl Tap {
         count.min(hidden)
     }
 
-    /// Puts `stream` in the place of the connection, and gives that. HTTP/2 has none to give.
+    /// Puts `stream` in the place of the connection, which must be flushed, and gives that. HTTP/2 has none to give.
     pub fn swap(session: &Session, stream: Stream) -> Option<Stream> {
-        Some(std::mem::replace(&mut Self::of(session)?.0.lock().stream, stream))
+        Some(std::mem::replace(Self::of(session)?.0.lock().stream.get_mut(), stream))
     }
 
     fn of(session: &Session) -> Option<&Self> {
         session.stream()?.as_ref().as_any().downcast_ref()
     }
 
-    fn stream(self: Pin<&mut Self>) -> Pin<&mut Stream> {
+    fn stream(self: Pin<&mut Self>) -> Pin<&mut BufWriter<Stream>> {
         Pin::new(&mut self.get_mut().0.get_mut().stream)
     }
 }
@@ -126,19 +129,19 @@ impl AsyncWrite for Tap {
 #[async_trait]
 impl Shutdown for Tap {
     async fn shutdown(&mut self) {
-        Shutdown::shutdown(&mut *self.0.get_mut().stream).await;
+        _ = self.0.get_mut().stream.shutdown().await;
     }
 }
 
 impl UniqueID for Tap {
     fn id(&self) -> UniqueIDType {
-        self.0.lock().stream.id()
+        self.0.lock().stream.get_ref().id()
     }
 }
 
 impl GetSocketDigest for Tap {
     fn get_socket_digest(&self) -> Option<Arc<SocketDigest>> {
-        self.0.lock().stream.get_socket_digest()
+        self.0.lock().stream.get_ref().get_socket_digest()
     }
 }
 

@@ -1,5 +1,6 @@
-//! HTTP/1.1 to one worker, over Pingora's transport. A request takes one write, and a waiting stream no buffer.
+//! HTTP/1.1 to one worker. A request takes one write, and a waiting stream no buffer.
 
+mod dial;
 mod framing;
 mod reply;
 
@@ -12,16 +13,16 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use parking_lot::Mutex;
-use pingora::connectors::TransportConnector;
-use pingora::protocols::Stream;
 use pingora::upstreams::peer::HttpPeer;
 use smallvec::SmallVec;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::sync::Notify;
 
+pub use dial::{Dialer, REFUSED, connect_failure};
 pub use framing::Framing;
 pub use reply::{Reply, is_hop_by_hop};
 
+use self::dial::Socket;
 use crate::clock::{self, Seconds};
 use crate::config::WorkerUrl;
 
@@ -29,7 +30,6 @@ use crate::config::WorkerUrl;
 const KEEP_IDLE: Seconds = 4.0;
 const KEEP_ADDRESSES: Seconds = 5.0;
 const READ_BYTES: usize = 2048;
-pub const REFUSED: &str = "connection refused";
 
 #[derive(Debug)]
 pub enum Error {
@@ -55,13 +55,6 @@ impl From<io::Error> for Error {
     }
 }
 
-/// How connections are opened.
-#[derive(Clone)]
-pub struct Dialer {
-    pub transport: Arc<TransportConnector>,
-    pub timeout: Duration,
-}
-
 /// One worker's addresses and idle connections.
 pub struct Endpoint {
     pub url: WorkerUrl,
@@ -73,7 +66,7 @@ pub struct Endpoint {
 }
 
 struct Connection {
-    stream: Stream,
+    stream: Socket,
     buffer: BytesMut,
     address: SocketAddr,
 }
@@ -114,13 +107,9 @@ impl Endpoint {
 
     /// The worker as Pingora's own forwarding wants it.
     pub async fn peer(&self) -> Result<HttpPeer, Error> {
-        Ok(self.peer_at(self.resolve().await?[0]))
-    }
-
-    fn peer_at(&self, address: SocketAddr) -> HttpPeer {
-        let mut peer = HttpPeer::new(address, self.url.is_tls(), self.url.host().trim_matches(['[', ']']).into());
+        let mut peer = dial::peer(&self.url, self.resolve().await?[0]);
         peer.options.idle_timeout = Some(Duration::from_secs_f64(KEEP_IDLE));
-        peer
+        Ok(peer)
     }
 
     async fn connect(&self, dialer: &Dialer) -> Result<Connection, Error> {
@@ -128,14 +117,12 @@ impl Endpoint {
         let addresses = tokio::time::timeout(dialer.timeout, self.resolve()).await.map_err(late)??;
         let mut cause = REFUSED;
         for address in &addresses {
-            let mut peer = self.peer_at(*address);
-            peer.options.total_connection_timeout = Some(dialer.timeout / addresses.len() as u32);
-            match dialer.transport.new_stream(&peer).await {
+            match dialer.dial(&self.url, *address, dialer.timeout / addresses.len() as u32).await {
                 Ok(stream) => {
                     self.addresses.lock().0.sort_by_key(|other| other != address);
                     return Ok(Connection { stream, buffer: BytesMut::new(), address: *address });
                 }
-                Err(error) => cause = connect_failure(&error),
+                Err(failure) => cause = failure,
             }
         }
         Err(Error::Connect(cause))
@@ -161,20 +148,6 @@ impl Endpoint {
     }
 }
 
-/// Pingora's own text holds the address, which is not for clients.
-pub fn connect_failure(error: &pingora::Error) -> &'static str {
-    use pingora::ErrorType::*;
-    match error.etype() {
-        ConnectRefused => REFUSED,
-        ConnectTimedout | TLSHandshakeTimedout => "timed out",
-        ConnectNoRoute => "no route to the host",
-        InvalidCert | TLSHandshakeFailure | HandshakeError => {
-            "the TLS handshake failed, or the certificate is not trusted"
-        }
-        other => other.as_str(),
-    }
-}
-
 impl Connection {
     /// Writes the request and waits for the reply's first bytes. False if they came before it was all written, as
     /// when a worker refuses a body by its length.
@@ -184,7 +157,7 @@ impl Connection {
         let mut sent_whole = None;
         std::future::poll_fn(|context| {
             while sent_whole.is_none() {
-                let stream = Pin::new(&mut *self.stream);
+                let stream = Pin::new(&mut self.stream);
                 let progress = match unsent {
                     [] => stream.poll_flush(context).map_ok(|()| sent_whole = Some(true)),
                     _ => {

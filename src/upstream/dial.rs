@@ -1,0 +1,65 @@
+//! Opening a connection to one address.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pingora::connectors::TransportConnector;
+use pingora::protocols::Stream;
+use pingora::upstreams::peer::HttpPeer;
+use tokio::net::TcpStream;
+use tokio_util::either::Either;
+
+use crate::config::WorkerUrl;
+
+pub const REFUSED: &str = "connection refused";
+const TIMED_OUT: &str = "timed out";
+const NO_ROUTE: &str = "no route to the host";
+
+/// Plain, or TLS by Pingora. Its layers over a plain socket would cost each token several cache misses.
+pub type Socket = Either<TcpStream, Stream>;
+
+#[derive(Clone)]
+pub struct Dialer {
+    pub transport: Arc<TransportConnector>,
+    pub timeout: Duration,
+}
+
+impl Dialer {
+    /// The error is fit for clients: it names no address.
+    pub async fn dial(&self, url: &WorkerUrl, address: SocketAddr, patience: Duration) -> Result<Socket, &'static str> {
+        let opening = async {
+            if url.is_tls() {
+                let stream = self.transport.new_stream(&peer(url, address)).await;
+                return stream.map(Either::Right).map_err(|error| connect_failure(&error));
+            }
+            let stream = TcpStream::connect(address).await.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
+            stream.map(Either::Left).map_err(|error| match error.kind() {
+                ErrorKind::ConnectionRefused => REFUSED,
+                ErrorKind::TimedOut => TIMED_OUT,
+                ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => NO_ROUTE,
+                _ => "no socket could be opened",
+            })
+        };
+        tokio::time::timeout(patience, opening).await.unwrap_or(Err(TIMED_OUT))
+    }
+}
+
+pub fn peer(url: &WorkerUrl, address: SocketAddr) -> HttpPeer {
+    HttpPeer::new(address, url.is_tls(), url.host().trim_matches(['[', ']']).into())
+}
+
+/// Pingora's own text holds the address.
+pub fn connect_failure(error: &pingora::Error) -> &'static str {
+    use pingora::ErrorType::*;
+    match error.etype() {
+        ConnectRefused => REFUSED,
+        ConnectTimedout | TLSHandshakeTimedout => TIMED_OUT,
+        ConnectNoRoute => NO_ROUTE,
+        InvalidCert | TLSHandshakeFailure | HandshakeError => {
+            "the TLS handshake failed, or the certificate is not trusted"
+        }
+        other => other.as_str(),
+    }
+}
