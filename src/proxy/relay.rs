@@ -12,6 +12,7 @@ use super::exchange::blame;
 use super::flow::{Break, Flow};
 use super::legs::Answer;
 use super::outlet::Chunked;
+use super::watcher::StreamError;
 use super::{Context, Proxy, Stop, headers};
 use crate::clock;
 use crate::fleet::Lease;
@@ -55,9 +56,11 @@ impl Proxy {
     /// Before the client sees the piece, so that its next request finds the id known, or this request gone.
     fn take_note(&self, context: &mut Context, flow: &mut Flow, piece: Bytes) -> Bytes {
         flow.watcher.id.take().into_iter().for_each(|id| self.stored.remember(id, context));
-        if let Some((status, lease)) = flow.watcher.error.take().and_then(|at| Some((at, flow.answer.lease.take()?))) {
+        if let Some(error) = flow.watcher.error.take()
+            && let Some(lease) = flow.answer.lease.take()
+        {
             // The client gets the worker's own event. The target must not look quick for having failed.
-            note_error(context, &lease, status);
+            note_error(context, &lease, error);
         }
         let piece = flow.accept(piece);
         if flow.is_over() {
@@ -81,10 +84,10 @@ async fn write_head(session: &mut Session, context: &mut Context, answer: &mut A
     Ok(is_chunked)
 }
 
-fn note_error(context: &mut Context, lease: &Lease, status: u16) {
-    context.record.status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
-    context.record.cause = Some("stream_error");
-    if context.record.status.is_server_error() {
+fn note_error(context: &mut Context, lease: &Lease, error: StreamError) {
+    let status = if let StreamError::Coded(status) = error { StatusCode::from_u16(status).ok() } else { None };
+    (context.record.status, context.record.cause) = (status.unwrap_or(StatusCode::BAD_GATEWAY), Some("stream_error"));
+    if status.is_some_and(|status| status.is_server_error()) {
         blame(lease.fleet(), lease.target(), context, "it reported an error within its stream");
     }
 }

@@ -20,15 +20,23 @@ pub struct Usage {
     pub output: Option<u64>,
 }
 
+/// An error that a worker has reported within its stream.
+#[derive(Clone, Copy)]
+pub enum StreamError {
+    Coded(u16),
+    /// By the event's name. The engines send these for their own faults and for the request's alike.
+    Named,
+}
+
 pub struct Watcher {
     kind: Kind,
+    is_stream: bool,
     usage: Usage,
     /// Whether a token has come, as opposed to the events that some routes send before prefill.
     pub has_token: bool,
     /// Whether to look for `[DONE]`, which has not come yet.
     pub awaits_done: bool,
-    /// The status of an error that the worker has reported within its stream.
-    pub error: Option<u16>,
+    pub error: Option<StreamError>,
     /// A response's id, which is found once.
     pub id: Option<String>,
     /// The last two bytes, line ends apart from `\r`.
@@ -44,6 +52,7 @@ impl Watcher {
     pub fn new(kind: Kind, is_stream: bool, ends_by_closing: bool) -> Self {
         Self {
             kind,
+            is_stream,
             usage: Usage::default(),
             has_token: !(is_stream && matches!(kind, Kind::Responses | Kind::Messages)),
             awaits_done: is_stream && ends_by_closing && matches!(kind, Kind::Chat | Kind::Completion | Kind::Generate),
@@ -99,15 +108,27 @@ impl Watcher {
             };
             *count = number_after_colon(&text[at + COUNT.needle().len()..]).or(*count);
         }
+        if self.is_stream {
+            self.search_events(text);
+        }
+    }
+
+    /// The model's own words never end a line.
+    fn search_events(&mut self, text: &[u8]) {
+        let has_line_with =
+            |end: &str| memmem::find_iter(text, end).any(|at| matches!(text.get(at + end.len()), Some(b'\n' | b'\r')));
         static ERROR: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"data: {\"error\""));
         if let Some(event) = ERROR.find(text).map(|at| &text[at..]) {
             let code = memmem::find(event, b"\"code\"").and_then(|at| number_after_colon(&event[at + 6..]));
-            self.error = Some(code.filter(|code| (400..600).contains(code)).map_or(500, |code| code as u16));
+            let code = code.filter(|code| (400..600).contains(code));
+            self.error = Some(StreamError::Coded(code.map_or(500, |code| code as u16)));
+        } else if matches!(self.kind, Kind::Responses | Kind::Messages)
+            && ["event: error", "event: response.failed"].into_iter().any(has_line_with)
+        {
+            self.error = Some(StreamError::Named);
         }
         self.has_token = self.has_token || memmem::find(text, b"delta").is_some();
-        // The model's own words never end a line.
-        let is_done = || [b"[DONE]\n", b"[DONE]\r"].iter().any(|end| memmem::find(text, *end).is_some());
-        self.awaits_done = self.awaits_done && !is_done();
+        self.awaits_done = self.awaits_done && !has_line_with("[DONE]");
     }
 
     fn response_id(&mut self, piece: &[u8]) -> Option<String> {

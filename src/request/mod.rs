@@ -113,9 +113,12 @@ impl Sampling {
         };
         list.for_each_item(|params| {
             let params = body.nested(params).unwrap_or_default();
-            for (key, largest) in [("n", &mut largest.n), ("max_new_tokens", &mut largest.max_new_tokens)] {
+            let raise = |largest: &mut Option<f64>, key| {
                 *largest = params.get(key).and_then(Value::as_number).into_iter().chain(*largest).reduce(f64::max);
-            }
+            };
+            raise(&mut largest.n, "n");
+            raise(&mut largest.n, "beam_width");
+            raise(&mut largest.max_new_tokens, "max_new_tokens");
         });
         largest
     }

@@ -40,7 +40,7 @@ impl Pool {
         } else if has_regular() {
             alone(Role::Regular)
         } else {
-            let message = "SGLang needs a regular worker for `n` above 1, or for `echo` with `logprobs`.";
+            let message = "SGLang needs a regular worker for `n` above 1, beam search, or `echo` with `logprobs`.";
             Err(Shortage::Refused(Refusal::invalid(message)))
         }
     }

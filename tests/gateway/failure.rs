@@ -281,6 +281,28 @@ async fn an_error_within_a_good_stream_is_passed_on_and_held_against_the_target(
 }
 
 #[tokio::test]
+async fn a_named_error_event_is_counted_but_blames_nobody() {
+    let engine = Engine::sglang().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    for (path, name, errors) in [
+        ("/v1/messages", "error", 1.0),
+        ("/v1/responses", "response.failed", 2.0),
+        ("/v1/responses", "response.completed", 2.0),
+    ] {
+        engine.once(Act::Step);
+        let reply = gateway.post(path, json!({"stream": true})).spawn();
+        let mut call = engine.call().await;
+        call.begin().await;
+        call.chunk(format!("event: {name}\ndata: {}\n\n", json!({"delta": "event: error\n"}))).await;
+        call.finish().await;
+        assert!(reply.await.unwrap().text().contains(name));
+        gateway.settles().await;
+        assert_eq!(gateway.metric("shunter_errors_total", &["stream_error"]).await, errors);
+    }
+    assert_eq!(blame(&gateway).await, 0.0);
+}
+
+#[tokio::test]
 async fn bytes_after_the_body_do_not_cost_the_answer() {
     let engine = Engine::generic().start().await;
     let gateway = Gateway::before(&[&engine], "").await;

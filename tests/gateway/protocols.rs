@@ -116,6 +116,7 @@ async fn several_samples_and_echoed_logprobs_need_a_regular_sglang_worker() {
     for (path, body, cause) in [
         (CHAT, json!({"n": 2}), "`n`"),
         ("/generate", json!({"sampling_params": {"n": 2}}), "`n`"),
+        ("/generate", json!({"sampling_params": {"beam_width": 2}}), "beam"),
         ("/v1/completions", json!({"echo": true, "logprobs": 1}), "`echo`"),
     ] {
         without.post(path, &body).send().await.refused(400, cause);
