@@ -20,6 +20,8 @@ use pingora::protocols::{
 use pingora_proxy::Session;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter, ReadBuf};
 
+use crate::upstream::TURN_BYTES;
+
 const WRITE_BYTES: usize = 4096;
 
 #[derive(Debug)]
@@ -65,8 +67,12 @@ impl Tap {
     pub async fn read_hidden(session: &mut Session, body: &mut Vec<u8>) -> usize {
         let Some(tap) = Self::of(session) else { return 0 };
         let hidden @ 1.. = tap.0.lock().hidden else { return 0 };
-        let count = std::future::poll_fn(|context| tap.0.lock().poll_hidden(context, (&mut *body).limit(hidden + 1)));
+        let most = TURN_BYTES.min(hidden + 1);
+        let count = std::future::poll_fn(|context| tap.0.lock().poll_hidden(context, (&mut *body).limit(most)));
         let count = count.await.unwrap_or(0);
+        if count == TURN_BYTES {
+            tokio::task::yield_now().await;
+        }
         if count > hidden {
             // As with any byte after a body, closing after this answer tells the client to send the rest again.
             body.pop();

@@ -6,9 +6,9 @@ mod reply;
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -30,6 +30,8 @@ use crate::config::WorkerUrl;
 const KEEP_IDLE: Seconds = 4.0;
 const KEEP_ADDRESSES: Seconds = 5.0;
 const READ_BYTES: usize = 2048;
+/// After moving this much at once, a task lets other clients' tokens through.
+pub const TURN_BYTES: usize = 512 << 10;
 
 #[derive(Debug)]
 pub enum Error {
@@ -159,18 +161,21 @@ impl Connection {
             while sent_whole.is_none() {
                 let stream = Pin::new(&mut self.stream);
                 let progress = match unsent {
-                    [] => stream.poll_flush(context).map_ok(|()| sent_whole = Some(true)),
-                    _ => {
-                        stream.poll_write_vectored(context, unsent).map_ok(|n| IoSlice::advance_slices(&mut unsent, n))
-                    }
+                    [] => stream.poll_flush(context).map_ok(|()| None),
+                    _ => stream.poll_write_vectored(context, unsent).map_ok(Some),
                 };
                 match progress {
-                    Poll::Ready(Ok(())) => {}
-                    Poll::Ready(Err(_)) => sent_whole = Some(false),
+                    Poll::Ready(Ok(Some(count))) => {
+                        IoSlice::advance_slices(&mut unsent, count);
+                        if count > TURN_BYTES && !unsent.is_empty() {
+                            ready!(pin!(tokio::task::yield_now()).poll(context));
+                        }
+                    }
+                    Poll::Ready(end) => sent_whole = Some(end.is_ok()),
                     Poll::Pending => break,
                 }
             }
-            std::pin::pin!(self.fill(READ_BYTES)).poll(context)
+            pin!(self.fill(READ_BYTES)).poll(context)
         })
         .await?;
         Ok(sent_whole == Some(true))
@@ -180,7 +185,7 @@ impl Connection {
     async fn fill(&mut self, wanted: usize) -> io::Result<()> {
         let read = std::future::poll_fn(|context| {
             self.buffer.reserve(wanted);
-            let read = std::pin::pin!(self.stream.read_buf(&mut self.buffer)).poll(context);
+            let read = pin!(self.stream.read_buf(&mut self.buffer)).poll(context);
             if self.buffer.is_empty() {
                 // By the next token this memory would have left the processor's cache, and a new buffer has not.
                 self.buffer = BytesMut::new();

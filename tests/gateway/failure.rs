@@ -316,6 +316,13 @@ async fn bytes_after_the_body_do_not_cost_the_answer() {
     raw.until("first").await;
     call.finish().await;
     assert!(raw.rest().await.ends_with("0\r\n\r\n"));
+
+    for size in [10, 10_000] {
+        let (mut raw, body) = (gateway.raw().await, streamed_chat(&"a".repeat(size)).to_string());
+        raw.send(format!("POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{body}x", body.len())).await;
+        assert!(raw.rest().await.ends_with("[DONE]\n\n\r\n0\r\n\r\n"));
+        assert_eq!(engine.last().text(), body);
+    }
 }
 
 #[tokio::test]
