@@ -5,18 +5,22 @@ pub mod cli;
 pub mod clock;
 pub mod config;
 pub mod control;
+#[deny(clippy::disallowed_methods)]
 pub mod engine;
 pub mod error;
 #[cfg_attr(not(feature = "kv-events"), path = "events/absent.rs")]
 pub mod events;
+#[deny(clippy::disallowed_methods)]
 pub mod fleet;
 pub mod json;
 pub mod metrics;
+#[deny(clippy::disallowed_methods)]
 pub mod policy;
 pub mod proxy;
 pub mod recent;
 pub mod replicas;
 pub mod request;
+#[deny(clippy::disallowed_methods)]
 pub mod scheduler;
 pub mod server;
 pub mod sim;

@@ -72,7 +72,7 @@ impl<S: Simd> Scanner<'_, S> {
                     return self.fail("expected a quoted key");
                 }
                 let start = self.at;
-                self.key()?;
+                self.string()?;
                 visit(Token::Key, start..self.at, depth);
                 if self.peek() != b':' {
                     return self.fail("expected `:`");
@@ -81,7 +81,7 @@ impl<S: Simd> Scanner<'_, S> {
             }
             let (first, start) = (self.peek(), self.at);
             let token = match first {
-                b'"' => Token::String { usual: self.string(1)? },
+                b'"' => Token::String { usual: self.string()? },
                 b'{' | b'[' if depth == MAX_DEPTH => return self.fail("nested more than 512 deep"),
                 b'{' | b'[' => Token::Open,
                 b'0'..=b'9' if closers[depth] == b']' && self.integers() => Token::Integers,
@@ -138,25 +138,17 @@ impl<S: Simd> Scanner<'_, S> {
         })
     }
 
-    /// Keys are short and recur, so the processor runs ahead of a plain loop where it would wait for a vector.
+    /// Moves past a string and says whether it is spelled in the usual way. Each mask has a bit for a byte.
     #[inline(always)]
-    fn key(&mut self) -> Result<(), Error> {
-        let plain = self.text[self.at + 1..].iter().take_while(|byte| **byte > b'\\').count();
-        if self.text.get(self.at + 1 + plain) != Some(&b'"') {
-            return self.string(1 + plain).map(drop);
-        }
-        self.at += plain + 2;
-        Ok(())
-    }
-
-    /// Moves past a string whose first `plain` bytes need no look, and says whether it is spelled in the usual way.
-    /// Each mask has a bit for a byte.
-    #[inline(always)]
-    fn string(&mut self, plain: usize) -> Result<bool, Error> {
+    fn string(&mut self) -> Result<bool, Error> {
         const ODD_BITS: u64 = 0xAAAA_AAAA_AAAA_AAAA;
         // What the previous block left unfinished: a backslash, and hex digits still due.
         let (mut carried_escape, mut carried_hex, mut usual) = (0, 0, true);
-        self.at += plain;
+        // Keys and names are short and recur, so the processor runs ahead of this where it would wait for a vector.
+        self.at += 1 + self.text[self.at + 1..].iter().take(24).take_while(|byte| **byte > b'\\').count();
+        if self.skip(b"\"") {
+            return Ok(true);
+        }
         loop {
             let block = self.block();
             let (quotes, slashes, controls) = (block.equal(b'"'), block.equal(b'\\'), block.within(0, 0x1f));

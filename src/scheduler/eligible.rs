@@ -48,15 +48,18 @@ impl Pool {
     fn eligible(&self, demand: &Demand, role: Role, now: Seconds) -> Result<Arc<[u32]>, Shortage> {
         let request = &*demand.request;
         let serving = request.model.as_ref().and_then(|model| by_model(&self.serving, model));
+        let mut serving = serving.map(|positions| positions.iter().copied().peekable());
         // The client's rank and a stored response are both on the decode side.
         let (rank, worker) =
             if role == Role::Prefill { (None, None) } else { (request.rank, demand.worker.as_deref()) };
-        let fits = |position: usize, target: &Target| {
-            target.worker.role == role
+        let mut fits = |position: usize, target: &Target| {
+            // A worker that names no model may serve any.
+            (serving.as_mut().is_none_or(|rest| rest.next_if_eq(&position).is_some())
+                || target.worker.models.is_empty())
+                && target.worker.role == role
                 && target.worker.status == Status::Up
                 && worker.map_or(!target.worker.config.drain, |url| target.worker.url() == url)
                 && rank.is_none_or(|rank| target.rank() == rank)
-                && serving.is_none_or(|serving| serving[position])
                 && !demand.tried.contains(&target.id)
         };
 

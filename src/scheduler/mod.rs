@@ -42,8 +42,8 @@ pub struct Pool {
     max_wait: Seconds,
     /// Where each worker's ranks start among the targets, by URL.
     first_targets: HashMap<String, usize>,
-    /// For each model that some worker reports, whether each target serves it.
-    serving: HashMap<String, Vec<bool>, foldhash::fast::RandomState>,
+    /// For each model that some worker reports, the positions of those workers' targets.
+    serving: HashMap<String, Vec<usize>, foldhash::fast::RandomState>,
 }
 
 /// What outlives a reload.
@@ -69,16 +69,15 @@ impl Pool {
         state: PoolState,
     ) -> Arc<Self> {
         let targets = state.fleet.enrol(&workers, &config.limits);
-        let mut serving: HashMap<_, _, _> = HashMap::default();
+        let mut serving: HashMap<_, Vec<_>, _> = HashMap::default();
         let mut first_targets = HashMap::new();
         for (position, target) in targets.iter().enumerate() {
             if target.local == 0 {
                 first_targets.insert(target.worker.url().to_owned(), position);
             }
             for model in &target.worker.models {
-                // A worker that names no model may serve any.
-                let unnamed = || targets.iter().map(|target| target.worker.models.is_empty()).collect::<Vec<_>>();
-                serving.entry(model.id.clone()).or_insert_with(unnamed)[position] = true;
+                let positions = serving.entry(model.id.clone()).or_default();
+                positions.extend((positions.last() != Some(&position)).then_some(position));
             }
         }
         let has_rules = policy.may_forbid()

@@ -79,7 +79,8 @@ impl Pool {
         }
     }
 
-    /// Joins the queue. A later `pass` calls `deliver`, or drops it if the pool is removed.
+    /// Joins the queue, to be asked again at once: a change since `submit` signalled nobody, and only a pass knows who
+    /// is ahead. A later `pass` calls `deliver`, or drops it if the pool is removed.
     pub fn wait(&self, demand: Demand, now: Seconds, deliver: Deliver) -> Ticket {
         let queue = &mut *self.state.queue.lock();
         queue.last_id += 1;
