@@ -12,6 +12,7 @@ use shunter::config::{Config, Connector, Engine, Files, PoolConfig, Role, Worker
 use shunter::engine::{Plan, hygiene};
 use shunter::fleet::{Job, PrefixIndex, Worker};
 use shunter::policy::Policy;
+use shunter::request::route::CHAT;
 use shunter::request::{Prompt, Request, Route};
 use shunter::scheduler::{Decision, Pool, PoolState};
 
@@ -33,6 +34,11 @@ fn main() {
         }
     }
     println!("\nindexing a new 64 KB prompt into a full cache: {:.2} µs", indexing());
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    for threads in (0..=cores.ilog2()).map(|power| 1 << power) {
+        let [small, large] = [4000, 64_000].map(|bytes| throughput(threads, bytes));
+        println!("{threads} threads scan, hash and decide {small:.0} chats of 4 KB a second, or {large:.0} of 64 KB");
+    }
     for waiters in [100, 10_000] {
         println!("a pass over a queue of {waiters}: {:.0} µs", queue_pass(waiters));
     }
@@ -134,7 +140,7 @@ fn compare_with_round_trip(name: &str, route: &'static Route, body: &Bytes) {
 fn hashed_chats(count: u64, bytes: usize) -> Vec<Arc<Request>> {
     let request = |seed| {
         let body = chat([prose(seed % 4, bytes / 2), prose(4 + seed, bytes / 2)]);
-        let request = Request::parse(shunter::request::route::CHAT, HeaderMap::new(), body.into(), None).unwrap();
+        let request = Request::parse(CHAT, HeaderMap::new(), body.into(), None).unwrap();
         request.prompt();
         Arc::new(request)
     };
@@ -150,6 +156,25 @@ fn decision(policy: &str, targets: usize) -> f64 {
     }
     let mut chats = chats.iter().cycle();
     time(|| assert!(matches!(pool.decide(&pool.demand(chats.next().unwrap().clone(), 0.0), 0.0), Decision::Go(_))))
+}
+
+/// Requests a second, all in one pool of 64 targets.
+fn throughput(threads: usize, bytes: usize) -> f64 {
+    let pool = pool("cache_aware", std::iter::repeat_n(None, 8), 8);
+    let serve = || {
+        let bodies = Vec::from_iter(hashed_chats(256, bytes).iter().map(|chat| chat.body.text().clone()));
+        let start = Instant::now();
+        let in_time = bodies.iter().cycle().take_while(|_| start.elapsed().as_secs() < 1);
+        let decide = |body: &Bytes| {
+            let request = Request::parse(CHAT, HeaderMap::new(), body.clone(), None).unwrap();
+            pool.submit(&pool.demand(request.into(), 0.0), 0.0)
+        };
+        in_time.filter_map(decide).count() as f64
+    };
+    std::thread::scope(|scope| {
+        let running = Vec::from_iter((0..threads).map(|_| scope.spawn(serve)));
+        running.into_iter().map(|thread| thread.join().unwrap()).sum()
+    })
 }
 
 fn indexing() -> f64 {

@@ -6,18 +6,15 @@ Needs nginx as the workers, h2load (nghttp2-client), openssl, and two idle cores
 
 import argparse
 import json
-import os
 import random
 import subprocess
 import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-LISTEN, ADMIN, WORKERS = 28000, 28001, (28010, 28011)
+from processes import LISTEN, cpu_us, gateway, running
+
+WORKERS = (28010, 28011)
 REPLY = {"choices": [{"text": "ok"}], "kv_transfer_params": {"remote_port": 1}}
 
 # The first hop makes nginx read the whole body before it answers.
@@ -87,39 +84,10 @@ def config(case: Case) -> str:
         for port, role in zip(WORKERS, roles, strict=True)
     )
     tls = 'tls = { cert = "cert.pem", key = "key.pem" }' * case.tls
-    server = f'listen = "127.0.0.1:{LISTEN}"\nadmin = "127.0.0.1:{ADMIN}"\n{tls}'
-    return f'[server]\n{server}\n[pools.main]\nengine = "vllm"\nworkers = [{workers}]'
-
-
-@contextmanager
-def running(core: int, folder: Path, *command: str) -> Iterator[int]:
-    pinned = ["taskset", "-c", str(core), *command]
-    with subprocess.Popen(pinned, cwd=folder, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield process.pid
-        finally:
-            process.kill()
-
-
-def wait_until_ready() -> None:
-    for _ in range(100):
-        try:
-            with urllib.request.urlopen(f"http://127.0.0.1:{ADMIN}/status") as status:
-                if json.load(status)["pools"][0]["ready"]:
-                    return
-        except OSError:
-            pass
-        time.sleep(0.05)
-    raise SystemExit("the gateway did not become ready")
-
-
-def cpu_us(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().split()[13:15]
-    return (int(user) + int(system)) * 1e6 / os.sysconf("SC_CLK_TCK")
+    return f'{tls}\n[pools.main]\nengine = "vllm"\nworkers = [{workers}]'
 
 
 def measure(binary: Path, folder: Path, case: Case) -> float:
-    (folder / "shunter.toml").write_text(config(case))
     (folder / "reply").write_text(json.dumps(case.reply))
     (folder / "body").write_text(json.dumps(case.body, ensure_ascii=case.escaped))
     url = f"http{'s' * case.tls}://127.0.0.1:{LISTEN}{case.path}"
@@ -127,9 +95,8 @@ def measure(binary: Path, folder: Path, case: Case) -> float:
     load += [] if case.http2 else ["--h1"]
     with (
         running(1, folder, "nginx", "-p", ".", "-c", "nginx.conf"),
-        running(0, folder, str(binary), "serve", "--config", "shunter.toml") as pid,
+        gateway(binary, folder, config(case)) as pid,
     ):
-        wait_until_ready()
         before = cpu_us(pid)
         report = subprocess.check_output(load, cwd=folder, text=True)
         spent = cpu_us(pid) - before

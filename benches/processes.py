@@ -1,0 +1,61 @@
+"""Starts the programs under measurement, and reads what they use."""
+
+import json
+import os
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+LISTEN, ADMIN = 28000, 28001
+SERVER = f'[server]\nlisten = "127.0.0.1:{LISTEN}"\nadmin = "127.0.0.1:{ADMIN}"\n'
+
+
+@contextmanager
+def running(core: int, folder: Path, *command: str) -> Iterator[int]:
+    pinned = ["taskset", "-c", str(core), *command]
+    with subprocess.Popen(pinned, cwd=folder, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process.pid
+        finally:
+            process.kill()
+
+
+@contextmanager
+def gateway(binary: Path, folder: Path, config: str) -> Iterator[int]:
+    """Alone on the first core, with every worker up."""
+    (folder / "shunter.toml").write_text(SERVER + config)
+    with running(0, folder, str(binary), "serve", "--config", "shunter.toml") as pid:
+        wait_for(lambda: all(target["state"] == "up" for target in pool()["targets"]))
+        yield pid
+
+
+def admin(path: str) -> bytes:
+    with urllib.request.urlopen(f"http://127.0.0.1:{ADMIN}{path}") as answer:
+        return bytes(answer.read())
+
+
+def pool() -> Any:
+    return json.loads(admin("/status"))["pools"][0]
+
+
+def wait_for(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if condition():
+                return
+        time.sleep(0.01)
+    raise SystemExit("gave up waiting for the gateway")
+
+
+def cpu_us(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().split()[13:15]
+    return (int(user) + int(system)) * 1e6 / os.sysconf("SC_CLK_TCK")
+
+
+def memory_kib(pid: int, field: str) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0])
