@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode};
-use pingora::connectors::TransportConnector;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
@@ -46,7 +45,7 @@ impl Remote {
         Ok(Self {
             url: admin,
             credentials: if token.is_empty() { String::new() } else { format!("authorization: Bearer {token}\r\n") },
-            dialer: Dialer { transport: TransportConnector::new(None).into(), timeout: PATIENCE },
+            dialer: Dialer::new(PATIENCE),
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         })
     }

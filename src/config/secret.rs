@@ -31,11 +31,15 @@ impl Secret {
     }
 
     pub fn read_one(&self, files: &mut Files) -> Result<String, String> {
-        let [key] = self.read(files)?.try_into().map_err(|_| "expected one key, and found several")?;
-        Ok(key)
+        only(self.read(files, 1)?)
     }
 
-    fn read(&self, files: &mut Files) -> Result<Vec<String>, String> {
+    /// A key, which may follow a scheme such as `Basic`.
+    pub fn read_header(&self, files: &mut Files) -> Result<String, String> {
+        only(self.read(files, 2)?)
+    }
+
+    fn read(&self, files: &mut Files, most_words: usize) -> Result<Vec<String>, String> {
         let (origin, text) = match self {
             Self::Text(text) => ("the text".into(), text.clone()),
             Self::File { file } => (file.display().to_string(), files.read(file).map_err(|error| error.to_string())?),
@@ -46,15 +50,19 @@ impl Secret {
         };
         let mut keys = Vec::new();
         for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
-            let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
-            match (words.next(), words.next()) {
-                (None, _) => {}
-                (Some(key), None) if key.bytes().all(|byte| byte.is_ascii_graphic()) => keys.push(key.to_owned()),
-                _ => return Err(format!("line {number} of {origin} is not one key of visible ASCII characters")),
+            let words = Vec::from_iter(line.split_whitespace().take_while(|word| !word.starts_with('#')));
+            if words.len() > most_words || !words.concat().bytes().all(|byte| byte.is_ascii_graphic()) {
+                return Err(format!("line {number} of {origin} is not one key of visible ASCII characters"));
             }
+            keys.extend((!words.is_empty()).then(|| words.join(" ")));
         }
         if keys.is_empty() { Err(format!("{origin} holds no key")) } else { Ok(keys) }
     }
+}
+
+fn only(keys: Vec<String>) -> Result<String, String> {
+    let [key] = keys.try_into().map_err(|_| "expected one key, and found several")?;
+    Ok(key)
 }
 
 impl Secrets {
@@ -63,7 +71,7 @@ impl Secrets {
             Self::Many(secrets) => secrets,
             Self::One(secret) => std::slice::from_ref(secret),
         };
-        Ok(secrets.iter().map(|secret| secret.read(files)).collect::<Result<Vec<_>, _>>()?.concat())
+        Ok(secrets.iter().map(|secret| secret.read(files, 1)).collect::<Result<Vec<_>, _>>()?.concat())
     }
 }
 

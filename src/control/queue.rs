@@ -12,14 +12,13 @@ pub async fn run(gateway: Arc<Gateway>, name: String, state: PoolState) -> Optio
     loop {
         let pool = gateway.snapshot.load().pool(&name).filter(|served| served.pool.state.is(&state))?.pool.clone();
         let started = clock::now();
-        let tick = pool.pass(started);
+        let pass = pool.pass(started);
         drop(pool);
-        // However long the queue and slow the script, passes take at most a quarter of a core.
-        match Duration::from_secs_f64(3.0 * (clock::now() - started)) {
+        match Duration::from_secs_f64(pass.rest((clock::now() - started) / pass.decisions.max(1) as f64)) {
             rest if rest > Duration::from_micros(500) => tokio::time::sleep(rest).await,
             _ => tokio::task::yield_now().await,
         }
-        match tick {
+        match pass.tick {
             Some(tick) => _ = tokio::time::timeout(Duration::from_secs_f64(tick), state.fleet.changed.notified()).await,
             None => state.fleet.changed.notified().await,
         }

@@ -48,6 +48,20 @@ struct Waiter {
     deliver: Deliver,
 }
 
+pub struct Pass {
+    /// How soon after its rest the next is due, unless a change calls for it sooner.
+    pub tick: Option<Seconds>,
+    pub decisions: usize,
+    holds: usize,
+}
+
+impl Pass {
+    /// However long the queue and slow the script, asking in vain takes at most a quarter of a core.
+    pub fn rest(&self, per_decision: Seconds) -> Seconds {
+        3.0 * self.holds as f64 * per_decision
+    }
+}
+
 /// A place in the queue, given up on drop.
 pub struct Ticket {
     state: PoolState,
@@ -94,8 +108,8 @@ impl Pool {
         Ticket { state: self.state.clone(), id: queue.last_id }
     }
 
-    /// Asks about the waiters again, and says how soon the next pass is due. One caller at a time.
-    pub fn pass(&self, now: Seconds) -> Option<Seconds> {
+    /// Asks about the waiters again. One caller at a time.
+    pub fn pass(&self, now: Seconds) -> Pass {
         let queue = &self.state.queue;
         while let Some(overdue) = { queue.lock().oldest_before(now - self.max_wait) } {
             let message = format!("No worker became free within {} s.", self.max_wait);
@@ -107,19 +121,20 @@ impl Pool {
         let patience = (HOLDS_PER_PASS / fronts.len().max(1)).max(2);
         let mut next: BinaryHeap<_> =
             fronts.into_iter().map(|(lane, order, id)| Reverse((order, id, lane, 0))).collect();
-        let mut held = Vec::new();
+        let (mut held, mut decisions) = (Vec::new(), 0);
         while let Some(Reverse((order, id, lane, holds))) = next.pop() {
+            decisions += 1;
             let holds = holds + usize::from(self.ask_again(id, now, &mut held));
             if let Some((_, order, id)) = queue.lock().behind((lane, order, id)).filter(|_| holds < patience) {
                 next.push(Reverse((order, id, lane, holds)));
             }
         }
         let others = queue.lock().rotated_and_fresh(&held);
+        decisions += others.len();
         for id in others {
             self.ask_again(id, now, &mut held);
         }
-        // Even if they all leave now, one more pass is due to clear their `held_tokens`.
-        let is_anyone_held = !held.is_empty();
+        let holds = held.len();
         queue.lock().rearrange(held);
 
         while let Some(last) =
@@ -128,7 +143,8 @@ impl Pool {
             self.state.deliver(last, Err(Refusal::too_many("queue_full", "The gateway's queue is full.")));
         }
         let tick = || (TICK_TOKENS / self.state.fleet.loads.lock().typical_rate()).clamp(0.001, 0.025);
-        (is_anyone_held || self.state.waiting() > 0).then(tick)
+        // Even if those held have all left, one more pass is due to clear their `held_tokens`.
+        Pass { tick: (holds > 0 || self.state.waiting() > 0).then(tick), decisions, holds }
     }
 
     /// Says whether it is held again. Its new place takes effect after the pass, so that none is asked twice.

@@ -19,12 +19,8 @@ use crate::policy::Policy;
 use crate::request::{Request, route};
 use crate::scheduler::{Outcome, Placement, Pool, PoolState, Ticket};
 
-/// `serve` rests after each pass over the queue, so that passes take at most this part of its time. A replay rests
-/// alike, but reckons what a pass costs instead of timing it, so that its figures are the same on every machine.
-const PASS_SHARE: f64 = 0.25;
-/// About how many of those already held a pass asks again.
-const ASKED_AGAIN: usize = 80;
-/// A decision, and each target in it, as `cargo bench` times `cache_aware`.
+/// A decision, and each target in it, as `cargo bench` times `cache_aware`. A replay reckons with these where `serve`
+/// reads the clock, so that its figures are the same on every machine.
 const PER_DECISION: Seconds = 5e-6;
 const PER_TARGET: Seconds = 14e-9;
 
@@ -91,8 +87,6 @@ struct Replay<'a> {
     /// When the next pass is due, if one is. Any other `Event::Pass` has been overtaken.
     next_pass: Option<Seconds>,
     rests_until: Seconds,
-    /// How many the last pass left waiting.
-    held: usize,
     is_checking: bool,
     tally: Tally,
 }
@@ -109,7 +103,6 @@ pub fn run(arrivals: &[Arrival], layout: &Layout, policy: Arc<Policy>, rate: f64
         now: 0.0,
         next_pass: None,
         rests_until: 0.0,
-        held: 0,
         is_checking: false,
         tally: Tally::default(),
         arrivals,
@@ -174,11 +167,9 @@ impl Replay<'_> {
     }
 
     fn pass(&mut self) {
-        let asked = self.pool.state.waiting() - self.held.saturating_sub(ASKED_AGAIN);
-        let cost = asked as f64 * (PER_DECISION + PER_TARGET * self.ranks.len() as f64);
-        let tick = self.pool.pass(self.now);
-        (self.next_pass, self.rests_until, self.held) = (None, self.now + cost / PASS_SHARE, self.pool.state.waiting());
-        if let Some(tick) = tick {
+        let (pass, each) = (self.pool.pass(self.now), PER_DECISION + PER_TARGET * self.ranks.len() as f64);
+        (self.next_pass, self.rests_until) = (None, self.now + pass.decisions as f64 * each + pass.rest(each));
+        if let Some(tick) = pass.tick {
             self.want_pass(self.rests_until + tick);
         }
         while let Ok((index, outcome)) = self.outcomes.1.try_recv() {

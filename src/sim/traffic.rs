@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use pingora::connectors::TransportConnector;
 use serde_json::json;
 
 use super::live::MODEL;
@@ -16,7 +15,7 @@ const SYSTEM_PROMPTS: u64 = 3;
 
 /// Starts the users on the current runtime.
 pub fn start(gateway: WorkerUrl) {
-    let dialer = Dialer { transport: TransportConnector::new(None).into(), timeout: Duration::from_secs(5) };
+    let dialer = Dialer::new(Duration::from_secs(5));
     let endpoint = Endpoint::new(gateway);
     for _ in 0..USERS {
         let (endpoint, dialer) = (endpoint.clone(), dialer.clone());

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::header::RETRY_AFTER;
 use http::{HeaderName, StatusCode};
-use pingora::connectors::TransportConnector;
 use serde_json::{Value, json};
 
 use super::Entry;
@@ -56,7 +55,7 @@ impl Collector {
         for (name, value) in &config.headers {
             let name =
                 HeaderName::try_from(name).map_err(|_| mistake("headers", format!("{name:?} is no header name")))?;
-            let value = value.read_one(files).map_err(|error| mistake("headers", error))?;
+            let value = value.read_header(files).map_err(|error| mistake("headers", error))?;
             head.extend(format!("{name}: {value}\r\n").bytes());
         }
         Ok(Self { sample, service: config.service.clone().unwrap_or_else(|| "shunter".into()), endpoint, head })
@@ -64,8 +63,7 @@ impl Collector {
 
     pub async fn export(self: Arc<Self>, batch: Vec<Arc<Entry>>) -> Result<()> {
         /// It trusts the system's certificates, whatever vouches for the workers.
-        static DIALER: LazyLock<Dialer> =
-            LazyLock::new(|| Dialer { transport: TransportConnector::new(None).into(), timeout: TIMEOUT / 2 });
+        static DIALER: LazyLock<Dialer> = LazyLock::new(|| Dialer::new(TIMEOUT / 2));
 
         let collector = self.clone();
         let (dialer, body) = tokio::task::spawn_blocking(move || (&*DIALER, collector.encode(&batch))).await?;

@@ -27,6 +27,11 @@ pub struct Dialer {
 }
 
 impl Dialer {
+    /// One that trusts the system's certificates.
+    pub fn new(timeout: Duration) -> Self {
+        Self { transport: TransportConnector::new(None).into(), timeout }
+    }
+
     /// The error is fit for clients: it names no address.
     pub async fn dial(&self, url: &WorkerUrl, address: SocketAddr, patience: Duration) -> Result<Socket, &'static str> {
         let opening = async {

@@ -108,7 +108,7 @@ async fn trace_context_passes_through_when_nothing_is_exported() {
 #[tokio::test]
 async fn a_span_sits_between_the_clients_and_the_workers() {
     let collector = collector(Act::Reply(200, "{}".into())).await;
-    let (engine, gateway) = exporting_to(&collector.url, "sample = 0\napi_key = 'k'\nheaders.x-team = 't'").await;
+    let (engine, gateway) = exporting_to(&collector.url, "sample = 0\napi_key = 'k'\nheaders.x-team = 'Basic t'").await;
     gateway.post(CHAT, chat("hi")).header("traceparent", "junk").header("tracestate", "a=b").send().await.ok();
     assert!(engine.last().header("traceparent").unwrap().ends_with("-00"));
     assert_eq!(engine.last().header("tracestate"), None);
@@ -128,7 +128,7 @@ async fn a_span_sits_between_the_clients_and_the_workers() {
     let own = span["spanId"].as_str().unwrap();
     assert_eq!(engine.last().header("traceparent"), Some(&*format!("00-{TRACE}-{own}-03")));
     assert_eq!(post.path, "/v1/traces");
-    assert_eq!([post.header("authorization"), post.header("x-team")], [Some("Bearer k"), Some("t")]);
+    assert_eq!([post.header("authorization"), post.header("x-team")], [Some("Bearer k"), Some("Basic t")]);
 }
 
 #[tokio::test]
