@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::StatusCode;
 use pingora_proxy::Session;
 use tokio::sync::oneshot;
 
@@ -24,6 +25,8 @@ pub struct Search {
     demand: Demand,
     /// The pool that it is bound to, whatever its model.
     pool: Option<Arc<str>>,
+    /// It names a stored response from before an upgrade, or from another gateway, which any worker may hold.
+    asks_around: bool,
 }
 
 impl Proxy {
@@ -37,11 +40,10 @@ impl Proxy {
         let head = session.req_header();
         let follows = request.string("previous_response_id").filter(|_| route.kind == Kind::Responses);
         let fetches = stored_response_id(&head.method, head.uri.path());
-        let holder = match follows.as_deref().or(fetches) {
-            Some(id) => self.stored.find(id, &context.record.tenant)?,
-            None => None,
-        };
-        let (pool, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
+        let holder =
+            follows.as_deref().or(fetches).map(|id| self.stored.find(id, &context.record.tenant)).transpose()?;
+        let asks_around = matches!(holder, Some(None));
+        let (pool, worker) = holder.flatten().map(|holder| (holder.pool, holder.worker)).unzip();
         if !context.settings.tokenizers.is_empty()
             && let Ok(served) = self.pool_for(&request, pool.as_deref())
             && let Some(tokenizer) = context.settings.tokenizer(&served.pool)
@@ -51,7 +53,7 @@ impl Proxy {
         // Any sooner, this would settle the prompt's hashes before the tokenizer could.
         context.record.arrival.iter_mut().for_each(|arrival| arrival.note_prompt(&request));
         let mut search = self.search(request, pool).map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
-        search.demand.worker = worker;
+        (search.demand.worker, search.asks_around) = (worker, asks_around);
         // The search holds the body, and ends with the last moment at which a retry could need it.
         let answer = self.find_answer(session, context, search).await?;
         self.relay(session, context, answer, route).await
@@ -59,7 +61,7 @@ impl Proxy {
 
     pub(super) fn search(&self, request: Arc<Request>, pool: Option<Arc<str>>) -> Result<Search, Refusal> {
         let demand = self.pool_for(&request, pool.as_deref())?.pool.demand(request, clock::now());
-        Ok(Search { demand, pool })
+        Ok(Search { demand, pool, asks_around: false })
     }
 
     async fn find_answer(
@@ -105,21 +107,24 @@ impl Proxy {
                 stop = client_left(session) => return Err(stop),
             };
 
+            let is_elsewhere = search.asks_around && failure.refusal().status == StatusCode::NOT_FOUND;
+            let is_unreached = matches!(failure.cause, Cause::Unreached(_));
             for target in &failure.targets {
                 search.demand.tried.push(target.id);
                 match &failure.cause {
+                    _ if is_elsewhere => {}
                     Cause::Broken(refusal) | Cause::Unreached(refusal) => {
                         blame(fleet, target, context, &refusal.message)
                     }
                     Cause::Status(_) | Cause::Reported(_) => suspects.push(target.clone()),
                 }
-                if let Cause::Unreached(_) = failure.cause {
+                if is_elsewhere || is_unreached {
                     // A worker's ranks all sit behind the one port.
                     search.demand.tried.extend(served.pool.targets_of(target.worker.url()).iter().map(|rank| rank.id));
                 }
             }
-            let is_affordable = || matches!(failure.cause, Cause::Unreached(_)) || served.retries.spend();
-            if !(failure.is_retryable() && search.demand.attempt < retries.attempts.get() && is_affordable()) {
+            let may_retry = failure.is_retryable() && search.demand.attempt < retries.attempts.get();
+            if !(is_elsewhere || (may_retry && (is_unreached || served.retries.spend()))) {
                 return failure.into_answer();
             }
             search.demand.attempt += 1;
@@ -132,7 +137,7 @@ impl Proxy {
         &self,
         session: &mut Session,
         context: &mut Context,
-        Search { demand, pool }: &Search,
+        Search { demand, pool, .. }: &Search,
     ) -> Result<(Arc<ServedPool>, Placement), Stop> {
         let mut served = self.pool_for(&demand.request, pool.as_deref())?;
         context.record.routed(&served);

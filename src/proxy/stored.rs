@@ -37,7 +37,7 @@ impl Responses {
         }
     }
 
-    /// With no tenants to keep apart, an id that we do not know is left to whichever worker is chosen.
+    /// With no tenants to keep apart, an id that we do not know may be looked for among the workers.
     pub fn find(&self, id: &str, tenant: &Option<Arc<str>>) -> Result<Option<Holder>, Refusal> {
         match self.0.lock().get(id).filter(|holder| holder.tenant == *tenant) {
             None if tenant.is_some() => Err(not_found(id)),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use pingora::connectors::TransportConnector;
 use pingora::protocols::Stream;
 use pingora::upstreams::peer::HttpPeer;
+use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio_util::either::Either;
 
@@ -44,6 +45,7 @@ impl Dialer {
                 ErrorKind::ConnectionRefused => REFUSED,
                 ErrorKind::TimedOut => TIMED_OUT,
                 ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => NO_ROUTE,
+                _ if Errno::from_io_error(&error) == Some(Errno::MFILE) => "the gateway is out of file descriptors",
                 _ => "no socket could be opened",
             })
         };
