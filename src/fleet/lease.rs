@@ -168,8 +168,7 @@ impl Load {
 impl Fleet {
     /// Counts the cache hits that a target's engine has reported for one prompt.
     pub fn count_hits(&self, target: &Target, tokens: u64, cached: u64) {
-        let load = &mut self.loads.lock().slots[target.slot];
-        if load.id == target.id {
+        if let Some(load) = self.loads.lock().of(target) {
             load.totals.reported_tokens += tokens;
             load.totals.reported_cached_tokens += cached.min(tokens);
         }
@@ -178,10 +177,7 @@ impl Fleet {
     /// Counts a failure against a target, and says whether that ejects it.
     pub fn blame(&self, target: &Target, now: Seconds, rules: &config::Health) -> bool {
         let mut loads = self.loads.lock();
-        let load = &mut loads.slots[target.slot];
-        if load.id != target.id {
-            return false;
-        }
+        let Some(load) = loads.of(target) else { return false };
         let ejected = load.health.failed(now, rules);
         load.totals.failures += 1;
         load.totals.ejections += u64::from(ejected);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Target;
 use super::backlog::Backlog;
 use super::health::{Health, Standing};
 use super::speed::{ASSUMED_RATE, Speed};
@@ -133,6 +134,11 @@ impl Load {
 }
 
 impl Loads {
+    /// `None` if the target has left the pool, and its slot has gone to another.
+    pub fn of(&mut self, target: &Target) -> Option<&mut Load> {
+        Some(&mut self.slots[target.slot]).filter(|load| load.id == target.id)
+    }
+
     /// Prompt tokens a second for a typical target.
     pub fn typical_rate(&self) -> f64 {
         self.speed.rate().unwrap_or(ASSUMED_RATE)

@@ -28,6 +28,7 @@ pub use worker::{Description, ModelCard, Report, Status, Target, Worker};
 
 use crate::clock::Seconds;
 use crate::config::Limits;
+use crate::request::Prompt;
 
 /// Each lock is held for microseconds, never across a scan, a hash or a script.
 pub struct Fleet {
@@ -101,10 +102,7 @@ impl Fleet {
         now: Seconds,
     ) -> Option<[Option<Lease>; N]> {
         let mut loads = self.loads.lock();
-        let is_as_seen = |claim: &Claim| {
-            let load = &loads.slots[claim.target.slot];
-            load.id == claim.target.id && load.last_pick <= picks
-        };
+        let is_as_seen = |claim: &Claim| loads.of(&claim.target).is_some_and(|load| load.last_pick <= picks);
         if !claims.iter().flatten().all(is_as_seen) {
             return None;
         }
@@ -114,6 +112,25 @@ impl Fleet {
             let source = before.replace(claim.as_ref()?.target.slot);
             Some(Lease::open(self, &mut loads, claim?, source, now))
         }))
+    }
+
+    /// Enters a prompt that this gateway or another has sent to a target.
+    pub fn place(&self, target: &Target, prompt: &Prompt) {
+        let mut index = self.index.lock();
+        index.count_use(&prompt.blocks, prompt.tokens);
+        index.insert(target.slot, &prompt.blocks);
+    }
+
+    /// Opens a lease for another gateway's request.
+    pub fn mirror(self: &Arc<Self>, claim: Claim, sent: Seconds) -> Option<Lease> {
+        let loads = &mut *self.loads.lock();
+        let load = loads.of(&claim.target)?;
+        // The engine's last figures already have it as outside load.
+        if sent < load.outside.at {
+            load.outside.requests = (load.outside.requests - 1.0).max(0.0);
+            load.outside.tokens = (load.outside.tokens - f64::from(claim.work)).max(0.0);
+        }
+        Some(Lease::open(self, loads, claim, None, sent))
     }
 
     pub fn signal_change(&self) {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use rhai::module_resolvers::StaticModuleResolver;
 use rhai::{AST, Dynamic, Engine, EvalAltResult, Module, OptimizationLevel, Scope};
 
+use super::diagnose::describe;
 use super::lint::Outline;
-use super::sandbox;
+use super::{budget, sandbox};
 use crate::config::Files;
 use crate::error::Diagnostic;
 
@@ -57,7 +58,7 @@ impl<'a> Compiler<'a> {
     fn top_level(&mut self, file: &str, text: &str) -> Result<(Scope<'static>, Outline), Diagnostic> {
         // Not optimised, so that the lint also sees branches that the present parameters turn off.
         self.engine.set_strict_variables(false).set_optimization_level(OptimizationLevel::None);
-        let ast = self.engine.compile(text).map_err(|error| sandbox::describe(file, &error.into()))?;
+        let ast = self.engine.compile(text).map_err(|error| describe(file, &error.into()))?;
         let outline = Outline::of(file, &ast)?;
         for import in &outline.imports {
             self.import(&import.path).map_err(|error| match error.position {
@@ -67,7 +68,7 @@ impl<'a> Compiler<'a> {
         }
         self.engine.set_module_resolver(self.modules.clone());
         let mut scope = Scope::new();
-        self.engine.run_ast_with_scope(&mut scope, &ast).map_err(|error| sandbox::describe(file, &error))?;
+        budget::afresh(|| self.engine.run_ast_with_scope(&mut scope, &ast)).map_err(|error| describe(file, &error))?;
         self.outlines.push(outline.clone());
         Ok((scope, outline))
     }
@@ -75,7 +76,7 @@ impl<'a> Compiler<'a> {
     fn strictly(&mut self, file: &str, text: &str, constants: &Scope) -> Result<AST, Diagnostic> {
         self.engine.set_strict_variables(true).set_optimization_level(OptimizationLevel::Simple);
         let compiled = self.engine.compile_with_scope(constants, text);
-        let mut ast = compiled.map_err(|error| sandbox::describe(file, &error.into()))?;
+        let mut ast = compiled.map_err(|error| describe(file, &error.into()))?;
         ast.set_source(file);
         Ok(ast)
     }
@@ -96,8 +97,8 @@ impl<'a> Compiler<'a> {
         let (scope, _) = self.top_level(&file, &text)?;
         self.importing.pop();
         let ast = self.strictly(&file, &text, &scope)?;
-        let module = Module::eval_ast_as_new(Scope::new(), &ast, &self.engine);
-        self.modules.insert(name, module.map_err(|error| sandbox::describe(&file, &error))?);
+        let module = budget::afresh(|| Module::eval_ast_as_new(Scope::new(), &ast, &self.engine));
+        self.modules.insert(name, module.map_err(|error| describe(&file, &error))?);
         Ok(())
     }
 }

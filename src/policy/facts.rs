@@ -42,7 +42,7 @@ pub static FACTS: &[Fact] = &[
         name: "inflight",
         doc: "Requests that it is serving, from this gateway or from elsewhere.",
         whole: true,
-        read: |question, targets| loads(question, targets, |_, load| load.requests()),
+        read: inflight,
     },
     Fact {
         name: "waiting",
@@ -114,6 +114,10 @@ pub static FACTS: &[Fact] = &[
         read: |question, targets| loads(question, targets, |_, load| load.turn.into()),
     },
 ];
+
+pub fn inflight(question: &Question, targets: &[Target]) -> Arc<[f64]> {
+    loads(question, targets, |_, load| load.requests())
+}
 
 fn loads(question: &Question, targets: &[Target], read: impl Fn(&Loads, &Load) -> f64) -> Arc<[f64]> {
     let loads = question.fleet.loads.lock();

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use rhai::{AST, ASTNode, Expr, FnCallExpr, Position, Stmt};
 
-use super::sandbox;
+use super::{diagnose, sandbox};
 use crate::error::{Diagnostic, nearest, suggestion};
 
 /// Functions that the interpreter itself provides.
@@ -21,6 +21,7 @@ pub struct Outline {
     /// Its functions, with their numbers of parameters, and the keys of its maps.
     defined: BTreeSet<(String, usize)>,
     map_keys: BTreeSet<String>,
+    computed_import: Option<Position>,
 }
 
 #[derive(Clone)]
@@ -72,37 +73,43 @@ impl Outline {
     pub fn of(file: &str, ast: &AST) -> Result<Self, Diagnostic> {
         let mut outline = Self { file: file.into(), ..Self::default() };
         outline.defined = ast.iter_functions().map(|function| (function.name.into(), function.params.len())).collect();
-        let mut computed_import = None;
-        ast.walk(&mut |path| {
-            match path.last() {
-                Some(ASTNode::Stmt(Stmt::Import(import, position))) => match &import.0 {
-                    Expr::StringConstant(name, _) => {
-                        let alias = if path.len() == 1 { import.1.name.to_string() } else { String::new() };
-                        outline.imports.push(Import { path: name.to_string(), alias, position: *position });
-                    }
-                    _ => computed_import = Some(*position),
-                },
-                Some(ASTNode::Stmt(Stmt::FnCall(call, position))) => outline.note_call(call, 0, *position),
-                Some(ASTNode::Stmt(Stmt::Assignment(assignment))) => {
-                    if let Expr::Dot(dot, ..) = &assignment.1.lhs
-                        && let Expr::Property(key, _) = &dot.rhs
-                    {
-                        outline.map_keys.insert(key.2.to_string());
-                    }
-                }
-                Some(ASTNode::Expr(expr)) => outline.note(expr),
-                _ => {}
-            }
-            true
-        });
-        match computed_import {
+        ast.walk(&mut |path| outline.visit(path));
+        match outline.computed_import {
             Some(position) => Err(outline.at(position, "a module is named by a literal string".into())),
             None => Ok(outline),
         }
     }
 
+    /// Says whether to go on.
+    fn visit(&mut self, path: &[ASTNode]) -> bool {
+        match path.last() {
+            Some(ASTNode::Stmt(Stmt::Import(import, position))) => match &import.0 {
+                Expr::StringConstant(name, _) => {
+                    let alias = if path.len() == 1 { import.1.name.to_string() } else { String::new() };
+                    self.imports.push(Import { path: name.to_string(), alias, position: *position });
+                }
+                _ => self.computed_import = Some(*position),
+            },
+            Some(ASTNode::Stmt(Stmt::FnCall(call, position))) => self.note_call(call, 0, *position),
+            Some(ASTNode::Stmt(Stmt::Assignment(assignment))) => {
+                if let Expr::Dot(dot, ..) = &assignment.1.lhs
+                    && let Expr::Property(key, _) = &dot.rhs
+                {
+                    self.map_keys.insert(key.2.to_string());
+                }
+            }
+            // Rhai's walk leaves this out.
+            Some(ASTNode::Stmt(Stmt::BreakLoop(Some(value), ..))) => {
+                value.walk(&mut Vec::new(), &mut |path| self.visit(path));
+            }
+            Some(ASTNode::Expr(expr)) => self.note(expr),
+            _ => {}
+        }
+        true
+    }
+
     pub fn at(&self, position: Position, message: String) -> Diagnostic {
-        Diagnostic { file: self.file.clone(), position: position.line().zip(position.position()), message }
+        diagnose::at(&self.file, position, message)
     }
 
     fn note(&mut self, expr: &Expr) {
@@ -170,8 +177,6 @@ pub fn check(outlines: &[Outline], typed: &BTreeMap<String, &str>, has_map_param
                 let names = KNOWN.functions.iter().chain(defined.iter().copied()).map(|(name, _)| name.as_str());
                 let message = match names.clone().any(|known| known == name) {
                     true => format!("`{name}` takes another number of arguments"),
-                    // Rhai spells a capture as a call to this. What is captured would escape the limits on size.
-                    false if name == "curry" => "a closure cannot use a variable from outside itself".into(),
                     false => format!("there is no function `{name}`{}", suggestion(name, names)),
                 };
                 return Err(outline.at(*position, message));

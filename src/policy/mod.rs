@@ -1,7 +1,9 @@
 //! Routing policies: Rhai scripts over the facts and vector operations that Rust supplies.
 
 mod api;
+mod budget;
 mod compile;
+mod diagnose;
 mod facts;
 mod lint;
 mod question;
@@ -12,7 +14,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, Scope};
+use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, Position, Scope};
 
 pub use facts::FACTS;
 pub use question::{Demand, Notes, Question};
@@ -74,7 +76,7 @@ impl Policy {
         };
         let mut compiler = compile::Compiler::new(files, Path::new(spec).parent().unwrap_or(Path::new("")), params);
         let ast = compiler.main(&name, &text)?;
-        let whole_file = |message: String| Diagnostic::new(&name, message).at_byte("", 0);
+        let whole_file = |message: String| diagnose::at(&name, Position::START, message);
 
         let mut typed = BTreeMap::new();
         for function in ast.iter_functions() {
@@ -106,24 +108,19 @@ impl Policy {
 
     /// Runs the hook for one leg. `prefill` is the choice for the leg before.
     pub fn ask(&self, question: &Arc<Question>, prefill: Option<(&Arc<Question>, u32)>) -> Result<Verdict, Diagnostic> {
-        let fail = |message: String| Diagnostic::new(&self.name, message).at_byte("", 0);
-        let hook = self.hooks[question.leg as usize];
-        let hook = hook.ok_or_else(|| fail("a worker that both prefills and decodes needs `fn pick`".into()))?;
+        let hook = self.hooks[question.leg as usize].ok_or_else(|| {
+            diagnose::at(&self.name, Position::START, "a worker that both prefills and decodes needs `fn pick`".into())
+        })?;
         let (req, targets) = (Req(question.clone()), Targets::all(question));
         let (options, scope) = (CallFnOptions::new().eval_ast(false), &mut Scope::new());
-        let outcome = if hook == "pick_decode" {
-            let prefill =
-                prefill.map(|(question, position)| Dynamic::from(Chosen { question: question.clone(), position }));
-            self.engine.call_fn_with_options(
-                options,
-                scope,
-                &self.ast,
-                hook,
-                (req, targets, prefill.unwrap_or_default()),
-            )
-        } else {
-            self.engine.call_fn_with_options(options, scope, &self.ast, hook, (req, targets))
-        };
+        let outcome = budget::afresh(|| {
+            if hook != "pick_decode" {
+                return self.engine.call_fn_with_options(options, scope, &self.ast, hook, (req, targets));
+            }
+            let prefill = prefill.map(|(question, position)| Chosen { question: question.clone(), position });
+            let arguments = (req, targets, prefill.map_or(Dynamic::UNIT, Dynamic::from));
+            self.engine.call_fn_with_options(options, scope, &self.ast, hook, arguments)
+        });
         let value: Dynamic = match outcome {
             Ok(value) => value,
             Err(error) if matches!(error.unwrap_inner(), EvalAltResult::ErrorRuntime(v, _) if v.is::<NoTarget>()) => {
@@ -131,7 +128,7 @@ impl Policy {
             }
             Err(error) => {
                 // Rhai drops the position of an error that ends the budget.
-                let error = sandbox::describe(&self.name, &error);
+                let error = diagnose::describe(&self.name, &error);
                 return Err(Diagnostic { position: error.position.or(self.at_hook(hook, "").position), ..error });
             }
         };
@@ -158,8 +155,7 @@ impl Policy {
 
     /// The least loaded target, for when the script has failed.
     pub fn fallback(question: &Arc<Question>) -> Verdict {
-        let requests =
-            (FACTS.iter().find(|fact| fact.name == "inflight").expect("a fact").read)(question, &question.targets);
+        let requests = facts::inflight(question, &question.targets);
         let chosen = Targets::all(question).lowest(|position| requests[position]);
         chosen.map_or(Verdict::NoTarget, |chosen| Verdict::Go(chosen.position))
     }
@@ -180,8 +176,7 @@ impl Policy {
 
     fn at_hook(&self, hook: &str, message: &str) -> Diagnostic {
         let start = self.ast.iter_fn_def().find(|function| function.name == hook).map(|f| f.body.start_position());
-        let position = start.and_then(|start| start.line().zip(start.position()));
-        Diagnostic { file: self.name.clone(), position, message: format!("`{hook}` {message}") }
+        diagnose::at(&self.name, start.unwrap_or(Position::NONE), format!("`{hook}` {message}"))
     }
 }
 

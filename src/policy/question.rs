@@ -56,6 +56,13 @@ pub struct Notes {
     pub choice: Mutex<Option<(u32, Arc<[f64]>)>>,
 }
 
+impl Notes {
+    /// The position that the script last chose by a column.
+    pub fn favourite(&self) -> Option<u32> {
+        self.choice.lock().as_ref().map(|(position, _)| *position)
+    }
+}
+
 impl Question {
     pub fn request(&self) -> &Request {
         &self.demand.request

@@ -42,6 +42,15 @@ pub struct Hold {
 impl Hold {
     /// For a request that waits on the gateway rather than on a target.
     const FIRST: Self = Self { order: f64::MIN, likeness: 0, wish: None };
+
+    fn of(order: f64, prefill: Option<&Asked>, last: &Asked) -> Self {
+        let (question, request) = (&last.question, last.question.request());
+        let traits = |asked: &Asked| asked.question.notes.traits.load(Ordering::Relaxed);
+        let read = (prefill.map(traits), traits(last), question.leg as u8);
+        let looks = (read, request.route.path, request.rank, &request.model, &request.tenant);
+        let wish = question.notes.favourite().map(|position| last.claim_on(position, prefill.is_some()));
+        Self { order, likeness: foldhash::fast::FixedState::default().hash_one(looks), wish }
+    }
 }
 
 /// One leg as it was put to the script.
@@ -66,23 +75,7 @@ impl Pool {
             asked().filter_map(|asked| asked.error.as_ref()).for_each(|error| self.note_failure(error));
             match last.verdict {
                 Verdict::Go(_) | Verdict::Skip => {}
-                Verdict::Hold(order) => {
-                    let request = &demand.request;
-                    let traits =
-                        asked().fold(0, |all, asked| all ^ asked.question.notes.traits.load(Ordering::Relaxed));
-                    let traits = (
-                        traits,
-                        last.question.leg as u8,
-                        request.route.path,
-                        request.rank,
-                        &request.model,
-                        &request.tenant,
-                    );
-                    let likeness = foldhash::fast::FixedState::default().hash_one(traits);
-                    let favourite = last.question.notes.choice.lock().as_ref().map(|(position, _)| *position);
-                    let wish = favourite.map(|position| last.claim_on(position, prefill.is_some()));
-                    return Decision::Hold(Hold { order, likeness, wish });
-                }
+                Verdict::Hold(order) => return Decision::Hold(Hold::of(order, prefill.as_ref(), &last)),
                 Verdict::Reject(refusal) => return Decision::Refuse(refusal),
                 Verdict::NoTarget => {
                     let message = "No worker that the routing policy allows for this request is up.";
@@ -134,12 +127,7 @@ impl Pool {
                 Err(Diagnostic::new(&self.policy.name, "`skip` needs vLLM; SGLang cannot decode without prefill"))
             }
             // These cost the engine nothing, and a cancellation is what would free it.
-            Verdict::Hold(order) if is_free => Ok(question
-                .notes
-                .choice
-                .lock()
-                .as_ref()
-                .map_or(Verdict::Hold(order), |(position, _)| Verdict::Go(*position))),
+            Verdict::Hold(_) if is_free => Ok(question.notes.favourite().map_or(verdict, Verdict::Go)),
             verdict => Ok(verdict),
         });
         let fallback = || match self.on_error {

@@ -239,6 +239,9 @@ async fn a_script_that_never_ends_is_stopped_and_counted() {
         "blob(2000000000);",
         "let s = \"\"; s.pad(60000, 'x'); s.replace(\"x\", s);",
         "let a = []; loop { a.push(targets.inflight + 1); }",
+        "let a = []; a.pad(9000, 0); a.map(|x| { let b = []; b.pad(9000, 0); b.map(|y| y + 1).len() });",
+        "let a = []; a.pad(9000, 0); a.dedup(|x, y| { loop {} });",
+        "let k = \"\"; k.pad(60000, 'x'); let m = #{}; m[k] = 1; let a = []; a.pad(200, m); loop { let b = a; }",
         "sleep(100);",
         "loop { print(\"again\"); debug(\"again\"); }",
     ];

@@ -62,6 +62,8 @@ async fn check_points_at_a_scripts_mistake() {
     for (line, position, words) in [
         ("let 1 = 1;", "2:", "name"),
         ("let t = targets; [1].map(|i| t[i])[0]", "2:", "closure"),
+        ("let m = #{\"curry\": 1}; let n = 0; let f = || { n += 1; n }; targets[f.call()]", "2:", "closure"),
+        ("if req.rank == 7 { loop { break req.tokenz; } } targets.next()", "2:", "did you mean `tokens`?"),
         ("targest.next()", "2:1:", "targest"),
         ("targets.min_by(targets.inflihgt)", "2:24:", "did you mean `inflight`?"),
         ("targets.nxet()", "2:9:", "did you mean `next`?"),
