@@ -4,8 +4,8 @@
 use http::HeaderName;
 
 use crate::error::Refusal;
-use crate::json::{Edits, MAX_FIELDS, Object};
-use crate::request::RANK_HEADER;
+use crate::json::{Edits, MAX_FIELDS};
+use crate::request::{RANK_HEADER, Request};
 
 pub fn strips_field(name: &[u8], trusted: bool) -> bool {
     match name {
@@ -52,24 +52,16 @@ pub fn strips_header(name: &HeaderName, trusted: bool) -> bool {
 }
 
 /// vLLM reads its transfer parameters from inside `vllm_xargs` too, and SGLang `custom_params` from `sampling_params`.
-pub(super) fn nested_edits(body: &Object, trusted: bool) -> Result<Edits, Refusal> {
-    let (mut edits, key) = (Edits::default(), if trusted { "vllm_xargs" } else { "sampling_params" });
-    let Some(value) = body.get(key) else { return Ok(edits) };
-    let unwanted = |name: &[u8]| if trusted { is_transfer_field(name) } else { name == b"custom_params" };
-    let strip = |value| {
-        let unreadable = || Refusal::invalid(format!("`{key}` must be an object of at most {MAX_FIELDS} fields."));
-        Ok(Edits::default().apply(&body.nested(value).ok_or_else(unreadable)?, unwanted).concat())
-    };
-    let text = match value.inside_array().filter(|_| !trusted) {
-        None => strip(value)?,
-        Some(_) => {
-            // A batch has one for each prompt.
-            let mut items = Vec::new();
-            value.for_each_item(|item| items.push(item));
-            [b"[", &items.into_iter().map(strip).collect::<Result<Vec<_>, _>>()?.join(&b',')[..], b"]"].concat()
-        }
-    };
-    edits.set_text(key, &text);
+pub(super) fn nested_edits(Request { body, sampling, .. }: &Request, trusted: bool) -> Result<Edits, Refusal> {
+    if sampling.has_custom_params && !trusted {
+        return Err(Refusal::invalid("`custom_params` within `sampling_params` needs a trusted key."));
+    }
+    let mut edits = Edits::default();
+    if let Some(arguments) = body.get("vllm_xargs").filter(|_| trusted) {
+        let unreadable = || Refusal::invalid(format!("`vllm_xargs` must be an object of at most {MAX_FIELDS} fields."));
+        let arguments = body.nested(arguments).ok_or_else(unreadable)?;
+        edits.set_text("vllm_xargs", &Edits::default().apply(&arguments, is_transfer_field).concat());
+    }
     Ok(edits)
 }
 

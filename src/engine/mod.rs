@@ -32,7 +32,7 @@ impl Plan {
         prefill: Option<&Target>,
         main: &Target,
     ) -> Result<Self, Refusal> {
-        let mut shared = hygiene::nested_edits(&request.body, trusted)?;
+        let mut shared = hygiene::nested_edits(request, trusted)?;
         let Some(target) = prefill else {
             return Ok(Self { prefill: None, main: Leg::new(request, main, shared), relayed: false });
         };

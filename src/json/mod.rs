@@ -115,6 +115,18 @@ impl<'a> Value<'a> {
         Some(Self(self.0.strip_prefix(b"[")?.trim_ascii_start()))
     }
 
+    /// Visits an object's fields, repeats included. Any other value has none.
+    pub fn for_each_field(self, mut visit: impl FnMut(&str, Value<'a>)) {
+        let (text, mut name) = (self.0, Cow::default());
+        let visit = |token, span: Range<usize>| match token {
+            Token::Key => name = unescape(&text[span.start + 1..span.end - 1]),
+            _ => visit(&name, Self(&text[span])),
+        };
+        if text.starts_with(b"{") {
+            children(text, visit).expect("a value is valid JSON");
+        }
+    }
+
     /// Visits an array's items, or the value itself if it is no array. Runs of integers come as one item.
     pub fn for_each_item(self, mut visit: impl FnMut(Value<'a>)) {
         match self.inside_array() {

@@ -14,9 +14,6 @@ use crate::error::{Refusal, excerpt};
 use crate::request::Route;
 use crate::request::route::PASSTHROUGH;
 
-/// As nginx's, and longer than that of common load balancers, so that they close first.
-pub const KEEP_ALIVE_SECONDS: u64 = 75;
-
 #[derive(Default)]
 pub enum Purpose {
     #[default]
@@ -69,7 +66,8 @@ impl Proxy {
         let (settings, is_stopping) = (&*context.settings, self.gateway.stopping.load(Ordering::Relaxed));
         session.set_read_timeout(Some(settings.config.timeouts.client.0));
         session.set_write_timeout(Some(settings.config.timeouts.client.0));
-        let keep_alive = session.get_keepalive().filter(|_| !is_stopping).map(|_| KEEP_ALIVE_SECONDS);
+        // To Pingora 0 is for ever, which spares it a timer. `head` has the real one.
+        let keep_alive = session.get_keepalive().filter(|_| !is_stopping).map(|_| 0);
         session.set_keepalive(keep_alive);
 
         context.record.arrival = settings.destinations.as_ref().map(|to| Arrival::note(session, to));

@@ -7,9 +7,8 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, EXPECT};
 use http::{HeaderMap, StatusCode};
 use pingora_proxy::Session;
-use tokio::time::timeout;
 
-use super::{Context, Stop, Tap};
+use super::{Context, Stop, Tap, within};
 use crate::clock;
 use crate::config::Limits;
 use crate::error::Refusal;
@@ -118,12 +117,12 @@ async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
     while !session.is_body_done() || (hidden > 0 && joined.len() < size) {
         if session.is_body_done() {
             body.make_room(&mut joined, 0, size, limits)?;
-            if timeout(patience, Tap::read_hidden(session, &mut joined)).await.map_err(|_| too_slow())? == 0 {
+            if within(patience, Tap::read_hidden(session, &mut joined)).await.ok_or_else(too_slow)? == 0 {
                 return Err(Stop::ClientLeft);
             }
         } else {
             // Pingora's read timeout does nothing on HTTP/2.
-            let piece = timeout(patience, next_piece(session)).await.map_err(|_| too_slow())??;
+            let piece = within(patience, next_piece(session)).await.ok_or_else(too_slow)??;
             if hidden == 0 && joined.is_empty() && session.is_body_done() {
                 body.raise_to(piece.len(), limits)?;
                 body.bytes = piece;
@@ -157,7 +156,7 @@ pub fn failure(error: &pingora::Error) -> Stop {
 /// Ends an upload that trickles.
 pub fn check_pace(context: &Context) -> Result<(), Refusal> {
     let allowed = 10.0 * context.settings.config.timeouts.client.as_seconds();
-    if clock::now() - context.record.started <= allowed { Ok(()) } else { Err(too_slow()) }
+    if clock::now() - context.record.started - context.record.queued <= allowed { Ok(()) } else { Err(too_slow()) }
 }
 
 pub fn too_slow() -> Refusal {

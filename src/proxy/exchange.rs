@@ -2,31 +2,27 @@
 
 use std::sync::Arc;
 
-use http::StatusCode;
 use pingora_proxy::Session;
 use tokio::sync::oneshot;
 
-use super::legs::{self, Answer, Cause, Failure};
+use super::failure::{Cause, Failure, blame};
+use super::legs::{self, Answer};
 use super::respond::client_left;
 use super::{Context, Proxy, Stop, body, stored};
 use crate::clock;
 use crate::control::ServedPool;
 use crate::engine::Plan;
 use crate::error::Refusal;
-use crate::fleet::{Fleet, Target};
 use crate::policy::Demand;
 use crate::request::route::stored_response_id;
 use crate::request::{Kind, Request, Route};
 use crate::scheduler::Placement;
-use crate::throttle::throttled;
 
 /// A request in search of a worker.
 pub struct Search {
     demand: Demand,
     /// The pool that it is bound to, whatever its model.
     pool: Option<Arc<str>>,
-    /// It names a stored response from before an upgrade, or from another gateway, which any worker may hold.
-    asks_around: bool,
 }
 
 impl Proxy {
@@ -40,10 +36,11 @@ impl Proxy {
         let head = session.req_header();
         let follows = request.string("previous_response_id").filter(|_| route.kind == Kind::Responses);
         let fetches = stored_response_id(&head.method, head.uri.path());
-        let holder =
-            follows.as_deref().or(fetches).map(|id| self.stored.find(id, &context.record.tenant)).transpose()?;
-        let asks_around = matches!(holder, Some(None));
-        let (pool, worker) = holder.flatten().map(|holder| (holder.pool, holder.worker)).unzip();
+        let holder = match follows.as_deref().or(fetches) {
+            Some(id) => Box::pin(self.holder_of(id, head, context)).await?,
+            None => None,
+        };
+        let (pool, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
         if !context.settings.tokenizers.is_empty()
             && let Ok(served) = self.pool_for(&request, pool.as_deref())
             && let Some(tokenizer) = context.settings.tokenizer(&served.pool)
@@ -53,7 +50,7 @@ impl Proxy {
         // Any sooner, this would settle the prompt's hashes before the tokenizer could.
         context.record.arrival.iter_mut().for_each(|arrival| arrival.note_prompt(&request));
         let mut search = self.search(request, pool).map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
-        (search.demand.worker, search.asks_around) = (worker, asks_around);
+        search.demand.worker = worker;
         // The search holds the body, and ends with the last moment at which a retry could need it.
         let answer = self.find_answer(session, context, search).await?;
         self.relay(session, context, answer, route).await
@@ -61,7 +58,7 @@ impl Proxy {
 
     pub(super) fn search(&self, request: Arc<Request>, pool: Option<Arc<str>>) -> Result<Search, Refusal> {
         let demand = self.pool_for(&request, pool.as_deref())?.pool.demand(request, clock::now());
-        Ok(Search { demand, pool, asks_around: false })
+        Ok(Search { demand, pool })
     }
 
     async fn find_answer(
@@ -77,7 +74,7 @@ impl Proxy {
         loop {
             let (served, placement) = match (self.place(session, context, &search).await, last_failure.take()) {
                 // With nowhere else to go, the client is better served by the real cause.
-                (Err(Stop::Refused(_)), Some(failure)) => return failure.into_answer(),
+                (Err(Stop::Refused(_)), Some(failure)) => return Answer::of_failure(failure),
                 (placed, _) => placed?,
             };
             let (request, fleet) = (&search.demand.request, &served.pool.state.fleet);
@@ -94,6 +91,7 @@ impl Proxy {
             )?;
             let patience = if request.stream { timeouts.first_byte } else { timeouts.whole_answer };
             let sending = legs::send(session.req_header(), context, &served, request, (plan, placement), patience.0);
+            let sending = std::pin::pin!(sending);
             let failure = tokio::select! {
                 biased;
                 outcome = sending => match outcome {
@@ -107,25 +105,22 @@ impl Proxy {
                 stop = client_left(session) => return Err(stop),
             };
 
-            let is_elsewhere = search.asks_around && failure.refusal().status == StatusCode::NOT_FOUND;
-            let is_unreached = matches!(failure.cause, Cause::Unreached(_));
             for target in &failure.targets {
                 search.demand.tried.push(target.id);
                 match &failure.cause {
-                    _ if is_elsewhere => {}
                     Cause::Broken(refusal) | Cause::Unreached(refusal) => {
                         blame(fleet, target, context, &refusal.message)
                     }
                     Cause::Status(_) | Cause::Reported(_) => suspects.push(target.clone()),
                 }
-                if is_elsewhere || is_unreached {
+                if let Cause::Unreached(_) = failure.cause {
                     // A worker's ranks all sit behind the one port.
                     search.demand.tried.extend(served.pool.targets_of(target.worker.url()).iter().map(|rank| rank.id));
                 }
             }
-            let may_retry = failure.is_retryable() && search.demand.attempt < retries.attempts.get();
-            if !(is_elsewhere || (may_retry && (is_unreached || served.retries.spend()))) {
-                return failure.into_answer();
+            let is_affordable = || matches!(failure.cause, Cause::Unreached(_)) || served.retries.spend();
+            if !(failure.is_retryable() && search.demand.attempt < retries.attempts.get() && is_affordable()) {
+                return Answer::of_failure(failure);
             }
             search.demand.attempt += 1;
             last_failure = Some(failure);
@@ -137,7 +132,7 @@ impl Proxy {
         &self,
         session: &mut Session,
         context: &mut Context,
-        Search { demand, pool, .. }: &Search,
+        Search { demand, pool }: &Search,
     ) -> Result<(Arc<ServedPool>, Placement), Stop> {
         let mut served = self.pool_for(&demand.request, pool.as_deref())?;
         context.record.routed(&served);
@@ -172,14 +167,5 @@ impl Proxy {
             None => snapshot.pool_for(request.model.as_deref()),
         }
         .cloned()
-    }
-}
-
-/// Counts a failure against a target.
-pub fn blame(fleet: &Fleet, target: &Target, context: &Context, cause: &str) {
-    let (url, rank) = (target.worker.url(), target.rank());
-    throttled!(warn, "{url} rank {rank} failed a request: {cause}");
-    if fleet.blame(target, clock::now(), &context.settings.config.health) {
-        log::warn!("{url} rank {rank} is set aside for now");
     }
 }

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::Context;
-use super::legs::{Answer, Failure, worker_failed, worker_timed_out};
+use super::failure::{Failure, worker_failed, worker_timed_out};
+use super::legs::Answer;
 use super::outlet::Outlet;
 use super::watcher::Watcher;
 use crate::clock::{self, Seconds};
@@ -23,6 +24,8 @@ pub struct Flow {
     pub pieces: u32,
     /// When the last token came, or at first the request.
     latest: Seconds,
+    /// When to give up on the next.
+    due: Seconds,
     idle: Seconds,
     metrics: Option<Arc<PoolMetrics>>,
     /// Held back while logprobs are merged in.
@@ -36,15 +39,13 @@ pub enum Break {
 }
 
 impl Flow {
-    pub fn new(mut answer: Answer, kind: Kind, context: &Context) -> Self {
+    pub fn new(answer: Answer, kind: Kind, context: &Context) -> Self {
         let (idle, is_good) = (context.settings.config.timeouts.idle.as_seconds(), answer.lease.is_some());
-        if !is_good {
-            answer.deadline = clock::now() + idle;
-        }
         let (kind, reply) = (if is_good { kind } else { Kind::Utility }, &answer.reply);
         Self {
             watcher: Watcher::new(kind, reply.is_event_stream, reply.ends_by_closing()),
             metrics: context.record.pool.as_ref().filter(|_| reply.is_event_stream).map(|pool| pool.metrics.clone()),
+            due: answer.deadline.unwrap_or_else(|| clock::now() + idle),
             answer,
             first_token: None,
             pieces: 0,
@@ -99,7 +100,7 @@ impl Flow {
     pub fn accept(&mut self, piece: Bytes) -> Bytes {
         let (now, is_last) = (clock::now(), self.is_over());
         if self.watcher.has_token || is_last {
-            self.answer.deadline = now + self.idle;
+            self.due = now + self.idle;
             self.answer.lease.iter_mut().for_each(|lease| lease.first_token(now));
         }
         if let Some(metrics) = &self.metrics
@@ -118,6 +119,6 @@ impl Flow {
     }
 
     fn patience(&self) -> Duration {
-        Duration::from_secs_f64((self.answer.deadline - clock::now()).clamp(0.0, self.idle))
+        Duration::from_secs_f64((self.due - clock::now()).clamp(0.0, self.idle))
     }
 }

@@ -12,6 +12,10 @@ use crate::error::Refusal;
 /// The engines' HTTP servers may hang up on twice this, which would count against a worker.
 const MAX_BYTES: usize = 32 * 1024;
 
+/// How long a connection may wait for its next head: as nginx's, and longer than that of common load balancers, so
+/// that they close first.
+pub const KEEP_ALIVE: Seconds = 75.0;
+
 tokio::task_local! {
     /// When the next head on this connection must be complete.
     static DUE: Cell<Seconds>;

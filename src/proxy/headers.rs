@@ -46,6 +46,14 @@ pub fn for_worker(client: &HeaderMap, context: &Context, key: Option<&str>, mut 
     }
 }
 
+/// Writes each header as a line of HTTP/1.1.
+pub fn appending_to(head: &mut Vec<u8>) -> impl FnMut(&str, &[&[u8]]) {
+    |name, value| {
+        let parts = [name.as_bytes(), b": "].into_iter().chain(value.iter().copied()).chain([&b"\r\n"[..]]);
+        parts.for_each(|part| head.extend_from_slice(part));
+    }
+}
+
 /// Adds the gateway's own headers to an answer, and notes its status.
 pub fn for_client(head: &mut ResponseHeader, context: &mut Context) {
     context.record.status = head.status;

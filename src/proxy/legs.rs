@@ -5,107 +5,55 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
 use pingora::http::RequestHeader;
 use smallvec::SmallVec;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::failure::{Cause, Failure, worker_timed_out};
 use super::{Context, Stop, headers};
 use crate::clock::{self, Seconds};
 use crate::config::Engine;
 use crate::control::ServedPool;
 use crate::engine::sglang::{self, PromptLogprobs};
 use crate::engine::{Leg, Plan, hygiene, vllm};
-use crate::error::Refusal;
-use crate::fleet::{Lease, Target};
+use crate::fleet::Lease;
 use crate::json::Edits;
 use crate::request::{RANK_HEADER, Request};
 use crate::scheduler::Placement;
 use crate::throttle::throttled;
-use crate::upstream::{self, Reply};
+use crate::upstream::Reply;
 
 /// For the replies that must be read whole: prefill's, and decode's when logprobs are merged in.
 const MAX_WHOLE_REPLY: usize = 256 << 20;
+
+/// Copying a body this small costs less than the kernel's path for a list of slices.
+const COPIED_BYTES: usize = 8 << 10;
 
 /// A reply that the client will get.
 pub struct Answer {
     pub reply: Reply,
     /// `None` for a worker's error, which is only passed on.
     pub lease: Option<Lease>,
-    /// When to give up on its first token.
-    pub deadline: Seconds,
+    /// When to give up on its first token. An error has only as long as a pause between two.
+    pub deadline: Option<Seconds>,
     /// A prefill leg that is still running.
     pub prefill: Option<AbortOnDropHandle<Result<Bytes, Box<Failure>>>>,
     /// To be merged into a stream.
     pub logprobs: Option<PromptLogprobs>,
 }
 
-pub struct Failure {
-    /// Both legs', if it cannot be told which is at fault.
-    pub targets: Vec<Target>,
-    pub cause: Cause,
-}
-
-pub enum Cause {
-    /// The worker never saw the request.
-    Unreached(Refusal),
-    /// The connection broke or went silent.
-    Broken(Refusal),
-    /// The worker answered with an error status. The body is left unread.
-    Status(Box<Reply>),
-    /// Prefill reported an error within a good status.
-    Reported(Refusal),
-}
-
-impl Failure {
-    fn of(lease: &Lease, cause: impl Into<Cause>) -> Box<Self> {
-        Box::new(Self { targets: vec![lease.target().clone()], cause: cause.into() })
+impl Answer {
+    fn new(reply: Reply, lease: Option<Lease>) -> Self {
+        Self { reply, lease, deadline: None, prefill: None, logprobs: None }
     }
 
-    pub fn is_retryable(&self) -> bool {
-        matches!(self.refusal().status.as_u16(), 500 | 502..=504)
-    }
-
-    pub fn refusal(&self) -> Refusal {
-        match &self.cause {
-            Cause::Unreached(refusal) | Cause::Broken(refusal) | Cause::Reported(refusal) => refusal.clone(),
-            Cause::Status(reply) => {
-                Refusal::new(reply.status, "prefill_failed", format!("Prefill answered {}.", reply.status))
-            }
+    /// A worker's own error is passed on.
+    pub(super) fn of_failure(failure: Failure) -> Result<Self, Stop> {
+        match failure.cause {
+            Cause::Status(reply) => Ok(Self::new(*reply, None)),
+            _ => Err(failure.refusal().into()),
         }
     }
-
-    pub fn into_answer(self) -> Result<Answer, Stop> {
-        match self.cause {
-            Cause::Status(reply) => {
-                Ok(Answer { reply: *reply, lease: None, deadline: 0.0, prefill: None, logprobs: None })
-            }
-            _ => Err(self.refusal().into()),
-        }
-    }
-}
-
-impl From<upstream::Error> for Cause {
-    fn from(error: upstream::Error) -> Self {
-        match error {
-            upstream::Error::Connect(_) => Self::Unreached(worker_failed(error)),
-            upstream::Error::Transfer(_) => Self::Broken(worker_failed(error)),
-        }
-    }
-}
-
-impl From<std::io::Error> for Cause {
-    fn from(error: std::io::Error) -> Self {
-        upstream::Error::Transfer(error).into()
-    }
-}
-
-pub fn worker_failed(cause: impl std::fmt::Display) -> Refusal {
-    Refusal::new(StatusCode::BAD_GATEWAY, "worker_failed", format!("The worker failed: {cause}."))
-}
-
-pub fn worker_timed_out() -> Refusal {
-    Refusal::new(StatusCode::GATEWAY_TIMEOUT, "worker_timeout", "The worker did not answer in time.")
 }
 
 /// One leg, ready to go. It owns all that it needs, since a prefill leg may outlive the search.
@@ -130,12 +78,10 @@ pub fn send(
     let outgoing = |(leg, lease): (Leg, Lease)| {
         let path = client.uri.path_and_query().map_or("/", |path| path.as_str());
         let mut head = lease.target().worker.endpoint.head(client.method.as_str(), path);
-        let mut add = |name: &str, value: &[&[u8]]| {
-            let parts = [name.as_bytes(), b": "].into_iter().chain(value.iter().copied()).chain([&b"\r\n"[..]]);
-            parts.for_each(|part| head.extend_from_slice(part));
-        };
+        let mut add = headers::appending_to(&mut head);
         headers::for_worker(&client.headers, context, served.key.as_deref(), &mut add);
         leg.rank_header.inspect(|rank| add(RANK_HEADER, &[itoa::Buffer::new().format(*rank).as_bytes()]));
+        drop(add);
         let trusted = context.client.is_trusted();
         Outgoing { served: served.clone(), request: request.clone(), lease, head, edits: leg.edits, trusted }
     };
@@ -145,15 +91,15 @@ pub fn send(
     let prefill_target = prefill.as_ref().map(|leg| leg.lease.target().clone());
     async move {
         let (deadline, prefilled) = (clock::now() + patience.as_secs_f64(), AtomicBool::new(false));
-        let legs = async {
+        let legs = std::pin::pin!(async {
             match prefill {
                 None => main.answer().await,
                 Some(prefill) if relayed => Box::pin(in_turn(prefill, main, &prefilled)).await,
                 Some(prefill) => Box::pin(together(prefill, main, &prefilled)).await,
             }
-        };
+        });
         match tokio::time::timeout(patience, legs).await {
-            Ok(answer) => answer.map(|answer| Answer { deadline, ..answer }),
+            Ok(answer) => answer.map(|answer| Answer { deadline: Some(deadline), ..answer }),
             Err(_) => {
                 // Legs that go together wait for each other, so either may be the one that is stuck.
                 let prefill = prefill_target.filter(|_| !prefilled.load(Ordering::Relaxed));
@@ -225,7 +171,7 @@ impl Outgoing {
         if !reply.is_event_stream {
             reply.peek().await.map_err(|error| Failure::of(&self.lease, error))?;
         }
-        Ok(Answer { reply, lease: Some(self.lease), deadline: 0.0, prefill: None, logprobs: None })
+        Ok(Answer::new(reply, Some(self.lease)))
     }
 
     /// Prefill's whole reply. Closing any sooner would abort the transfer.
@@ -247,12 +193,15 @@ impl Outgoing {
             true => SmallVec::new(),
             false => self.edits.apply(&self.request.body, |name| hygiene::strips_field(name, self.trusted)),
         };
+        let size = parts.iter().map(|part| part.len()).sum::<usize>();
         // Whatever curl's default says, the scan has shown that this is JSON.
         self.head.extend_from_slice(b"content-type: application/json\r\ncontent-length: ");
-        self.head.extend_from_slice(
-            itoa::Buffer::new().format(parts.iter().map(|part| part.len()).sum::<usize>()).as_bytes(),
-        );
+        self.head.extend_from_slice(itoa::Buffer::new().format(size).as_bytes());
         self.head.extend_from_slice(b"\r\n\r\n");
+        if size <= COPIED_BYTES {
+            self.head.reserve_exact(size);
+            parts.drain(..).for_each(|part| self.head.extend_from_slice(part));
+        }
         parts.insert(0, &self.head);
         let cause = match self.lease.target().worker.endpoint.send(&self.served.dialer, &parts).await {
             Ok(reply) if reply.status.is_success() => return Ok(reply),

@@ -4,6 +4,7 @@ mod account;
 mod admit;
 mod body;
 mod exchange;
+mod failure;
 mod flow;
 mod head;
 mod headers;
@@ -19,6 +20,8 @@ mod watcher;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::Poll;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -41,10 +44,9 @@ use crate::clock;
 use crate::control::{Gateway, Settings};
 use crate::error::Refusal;
 
-#[derive(Clone)]
 pub struct Proxy {
     gateway: Arc<Gateway>,
-    stored: Arc<stored::Responses>,
+    stored: stored::Responses,
 }
 
 /// One request's state, from phase to phase.
@@ -74,7 +76,7 @@ impl From<Refusal> for Stop {
 
 impl Proxy {
     pub fn new(gateway: Arc<Gateway>) -> Self {
-        Self { gateway, stored: Arc::default() }
+        Self { gateway, stored: stored::Responses::default() }
     }
 
     /// Says whether it has answered. If not, Pingora forwards the request.
@@ -97,6 +99,15 @@ impl Proxy {
             true => Ok(Bytes::from_static(br#"{"status":"ready"}"#)),
             false => Err(Refusal::unavailable("no_worker", "No pool has a worker up.")),
         }
+    }
+}
+
+/// `None` if it takes too long. Most reads and writes end at once, and then no timer is made.
+async fn within<T>(patience: Duration, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = std::pin::pin!(work);
+    match futures::poll!(&mut work) {
+        Poll::Ready(done) => Some(done),
+        Poll::Pending => tokio::time::timeout(patience, work).await.ok(),
     }
 }
 
@@ -140,7 +151,7 @@ impl ProxyHttp for Proxy {
             forwarding.complete();
         }
         context.record.account(&self.gateway);
-        let patience = admit::KEEP_ALIVE_SECONDS as f64 + context.settings.config.timeouts.client.as_seconds();
+        let patience = head::KEEP_ALIVE.max(context.settings.config.timeouts.client.as_seconds());
         head::expect_next_by(clock::now() + patience);
     }
 

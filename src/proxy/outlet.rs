@@ -1,8 +1,6 @@
 //! Where an answer's pieces go: to Pingora's session, or straight into the connection under it.
 
 use std::io::{self, Cursor, Write};
-use std::pin::pin;
-use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,8 +8,8 @@ use pingora::protocols::Stream;
 use pingora_proxy::Session;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::Tap;
 use super::respond::client_left;
+use super::{Tap, within};
 
 pub trait Outlet {
     /// Says whether the client took it.
@@ -65,12 +63,7 @@ impl Chunked {
 
 impl Outlet for Chunked {
     async fn write(&mut self, piece: Bytes) -> bool {
-        let mut writing = pin!(Self::write_chunk(&mut self.stream, piece));
-        // Nearly every write ends at once, and needs no timer.
-        match futures::poll!(&mut writing) {
-            Poll::Ready(written) => written.is_ok(),
-            Poll::Pending => matches!(tokio::time::timeout(self.patience, writing).await, Ok(Ok(()))),
-        }
+        matches!(within(self.patience, Self::write_chunk(&mut self.stream, piece)).await, Some(Ok(())))
     }
 
     async fn closed(&mut self) {

@@ -8,8 +8,7 @@ use pingora::upstreams::peer::HttpPeer;
 use pingora::{Error, ErrorSource, ErrorType};
 use pingora_proxy::Session;
 
-use super::exchange::blame;
-use super::legs::{worker_failed, worker_timed_out};
+use super::failure::{blame, worker_failed, worker_timed_out};
 use super::{Context, Proxy, Stop, body, headers};
 use crate::clock;
 use crate::config::Engine;

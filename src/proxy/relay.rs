@@ -8,12 +8,12 @@ use http::{HeaderValue, StatusCode, Version};
 use pingora_proxy::Session;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::exchange::blame;
+use super::failure::blame;
 use super::flow::{Break, Flow};
 use super::legs::Answer;
 use super::outlet::Chunked;
 use super::watcher::StreamError;
-use super::{Context, Proxy, Stop, headers};
+use super::{Context, Proxy, Stop, headers, respond};
 use crate::clock;
 use crate::fleet::Lease;
 use crate::request::Route;
@@ -45,7 +45,7 @@ impl Proxy {
                 Err(cause) => return Err(Box::pin(cut(session, context, flow, cause)).await),
             };
             if is_last || !piece.is_empty() {
-                session.downstream_session.write_response_body(piece, is_last).await.map_err(|_| Stop::ClientLeft)?;
+                respond::write(session, context, piece, is_last).await?;
             }
             if is_last {
                 return Ok(());
@@ -80,7 +80,7 @@ async fn write_head(session: &mut Session, context: &mut Context, answer: &mut A
         headers::set(&mut head, TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
     headers::for_client(&mut head, context);
-    session.downstream_session.write_response_header(head).await.map_err(|_| Stop::ClientLeft)?;
+    respond::write_head(session, context, head).await?;
     Ok(is_chunked)
 }
 
@@ -103,7 +103,7 @@ fn finish(context: &mut Context, Flow { answer, watcher, .. }: &mut Flow) {
     }
 }
 
-/// Blames whoever broke the answer, and tells a stream's reader why it ends, unless that would complete half an event.
+/// Blames whoever broke the answer, and tells a stream's reader why it ends.
 async fn cut(session: &mut Session, context: &Context, flow: Flow, cause: Break) -> Stop {
     let lease = flow.answer.lease.as_ref();
     let refusal = match cause {
@@ -118,11 +118,13 @@ async fn cut(session: &mut Session, context: &Context, flow: Flow, cause: Break)
             failure.refusal()
         }
     };
-    let can_explain = flow.answer.reply.is_event_stream && flow.watcher.is_between_events();
+    let (is_stream, is_between_events) = (flow.answer.reply.is_event_stream, flow.watcher.is_between_events());
     drop(flow);
-    if can_explain {
-        let event = Bytes::from(format!("event: error\ndata: {}\n\n", refusal.to_json()));
-        _ = session.downstream_session.write_response_body(event, false).await;
+    // Half an event is better left unfinished, but HTTP/1.0 has no other way to show a cut.
+    if is_stream && (is_between_events || session.req_header().version == Version::HTTP_10) {
+        let ending = if is_between_events { "" } else { "\n\n" };
+        let event = format!("{ending}event: error\ndata: {}\n\n", refusal.to_json());
+        _ = respond::write(session, context, event.into(), false).await;
     }
     refusal.into()
 }

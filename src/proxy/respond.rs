@@ -10,12 +10,14 @@ use pingora::http::ResponseHeader;
 use pingora_proxy::Session;
 
 use super::headers::{self, set};
-use super::{Context, Stop, Tap, body};
+use super::{Context, Stop, Tap, body, within};
 
 /// Closing on a client that is still sending resets the connection, and it would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(5);
 /// Resetting an HTTP/2 stream discards what has not left yet, such as the event that says why.
 const FLUSH: Duration = Duration::from_millis(100);
+/// Closing flushes, which a client that has stopped reading would hold up for ever.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 pub async fn json(session: &mut Session, context: &mut Context, status: StatusCode, body: Bytes) -> Result<(), Stop> {
     let mut head = ResponseHeader::build_no_case(status, Some(6)).expect("a valid status");
@@ -29,10 +31,20 @@ pub async fn json(session: &mut Session, context: &mut Context, status: StatusCo
     }
     headers::for_client(&mut head, context);
     context.client.release();
-    let session = &mut session.downstream_session;
     let body = if session.req_header().method == Method::HEAD { Bytes::new() } else { body };
-    session.write_response_header(Box::new(head)).await.map_err(|_| Stop::ClientLeft)?;
-    session.write_response_body(body, true).await.map_err(|_| Stop::ClientLeft)
+    write_head(session, context, Box::new(head)).await?;
+    write(session, context, body, true).await
+}
+
+/// Pingora's write timeout covers neither a head nor a body's end.
+pub async fn write_head(session: &mut Session, context: &Context, head: Box<ResponseHeader>) -> Result<(), Stop> {
+    let writing = session.downstream_session.write_response_header(head);
+    within(context.settings.config.timeouts.client.0, writing).await.and_then(Result::ok).ok_or(Stop::ClientLeft)
+}
+
+pub async fn write(session: &mut Session, context: &Context, piece: Bytes, is_last: bool) -> Result<(), Stop> {
+    let writing = session.downstream_session.write_response_body(piece, is_last);
+    within(context.settings.config.timeouts.client.0, writing).await.and_then(Result::ok).ok_or(Stop::ClientLeft)
 }
 
 /// Ends a request that cannot go on, and says whether its connection can serve another.
@@ -40,7 +52,7 @@ pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> b
     let has_begun = session.response_written().is_some_and(|head| head.status != StatusCode::CONTINUE);
     let Stop::Refused(refusal) = stop else {
         context.record.status = StatusCode::from_u16(499).expect("a valid status");
-        session.shutdown().await;
+        within(FAREWELL, session.shutdown()).await;
         return false;
     };
     context.record.cause = Some(refusal.code);
@@ -50,7 +62,7 @@ pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> b
             tokio::time::sleep(FLUSH).await;
         }
         // With no closing chunk, the client cannot take the answer for whole.
-        session.shutdown().await;
+        within(FAREWELL, session.shutdown()).await;
         return false;
     }
     let is_sending = !body::awaits_continue(session) && refusal.status != StatusCode::REQUEST_TIMEOUT;

@@ -40,6 +40,7 @@ pub struct Request {
 pub struct Sampling {
     n: Option<f64>,
     max_new_tokens: Option<f64>,
+    pub has_custom_params: bool,
 }
 
 impl Request {
@@ -105,22 +106,21 @@ impl Request {
 
 impl Sampling {
     fn of(route: &Route, body: &Object) -> Self {
-        let mut largest = Self::default();
-        let Some(list) =
-            Some(body).filter(|_| route.kind == Kind::Generate).and_then(|body| body.get("sampling_params"))
-        else {
-            return largest;
+        let mut found = Self::default();
+        let Some(all) = (route.kind == Kind::Generate).then(|| body.get("sampling_params")).flatten() else {
+            return found;
         };
-        list.for_each_item(|params| {
-            let params = body.nested(params).unwrap_or_default();
-            let raise = |largest: &mut Option<f64>, key| {
-                *largest = params.get(key).and_then(Value::as_number).into_iter().chain(*largest).reduce(f64::max);
-            };
-            raise(&mut largest.n, "n");
-            raise(&mut largest.n, "beam_width");
-            raise(&mut largest.max_new_tokens, "max_new_tokens");
+        all.for_each_item(|params| {
+            params.for_each_field(|name, value| {
+                let largest = match name {
+                    "n" | "beam_width" => &mut found.n,
+                    "max_new_tokens" => &mut found.max_new_tokens,
+                    _ => return found.has_custom_params |= name == "custom_params" && value.text() != b"null",
+                };
+                *largest = value.as_number().into_iter().chain(*largest).reduce(f64::max);
+            })
         });
-        largest
+        found
     }
 }
 

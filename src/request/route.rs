@@ -84,5 +84,10 @@ pub fn stored_response_id<'a>(method: &Method, path: &'a str) -> Option<&'a str>
         Method::POST => rest.strip_suffix("/cancel")?,
         _ => return None,
     };
-    (!id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))).then_some(id)
+    is_response_id(id).then_some(id)
+}
+
+/// Such an id is safe within a path.
+pub fn is_response_id(id: &str) -> bool {
+    (1..=256).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }

@@ -162,6 +162,7 @@ impl Connection {
                 let stream = Pin::new(&mut self.stream);
                 let progress = match unsent {
                     [] => stream.poll_flush(context).map_ok(|()| None),
+                    [whole] => stream.poll_write(context, whole).map_ok(Some),
                     _ => stream.poll_write_vectored(context, unsent).map_ok(Some),
                 };
                 match progress {

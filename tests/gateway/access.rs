@@ -84,11 +84,10 @@ async fn what_steers_an_engine_is_stripped_and_what_tunes_it_needs_trust() {
         assert_eq!(always.map(|name| got.header(name)), [None; 3]);
         assert_eq!(unless_trusted.map(|name| got.header(name).is_some()), [is_trusted; 6]);
 
-        let sent = json!({"top_k": 3, "custom_params": {"x": 1}});
-        let kept = if is_trusted { sent.clone() } else { json!({"top_k": 3}) };
-        for (sent, kept) in [(json!([sent, sent]), json!([kept, kept])), (sent, kept)] {
-            gateway.post(CHAT, json!({"sampling_params": sent})).key(key).send().await.ok();
-            assert_eq!(engine.last().json, json!({"sampling_params": kept}));
+        let custom = json!({"top_k": 3, "custom_params": {"x": 1}});
+        for params in [json!([1, 2, [3], {}, custom]), custom] {
+            let reply = gateway.post("/generate", json!({"sampling_params": params})).key(key).send().await;
+            assert_eq!(reply.text().contains("needs a trusted key"), !is_trusted, "{reply:?}");
         }
     }
 }

@@ -281,6 +281,21 @@ async fn an_error_within_a_good_stream_is_passed_on_and_held_against_the_target(
 }
 
 #[tokio::test]
+async fn an_http_1_0_client_is_told_of_a_cut_even_within_an_event() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    engine.once(Act::Step);
+    let (mut raw, body) = (gateway.raw().await, streamed_chat("hi").to_string());
+    raw.send(format!("POST {CHAT} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len())).await;
+    let mut call = engine.call().await;
+    call.begin().await;
+    call.chunk("data: {\"half").await;
+    raw.until("half").await;
+    call.reset();
+    assert!(raw.rest().await.starts_with("\n\nevent: error\ndata: {"));
+}
+
+#[tokio::test]
 async fn a_named_error_event_is_counted_but_blames_nobody() {
     let engine = Engine::sglang().start().await;
     let gateway = Gateway::before(&[&engine], "").await;

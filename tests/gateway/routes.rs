@@ -124,25 +124,22 @@ async fn a_stored_response_is_found_on_its_worker_by_its_tenant_alone() {
 }
 
 #[tokio::test]
-async fn a_response_that_another_gateway_made_is_looked_for_on_each_worker() {
-    let engines: [Engine; 5] = Engine::vllm().ranks(2).several().await;
-    let gateway = Gateway::before(&engines.each_ref(), "").await;
-    engines.iter().for_each(|engine| engine.always(Act::error(404)));
-    assert_eq!(gateway.get("/v1/responses/resp_x").send().await.status, 404);
-    assert_eq!(engines.each_ref().map(Engine::count), [1; 5]);
-
-    for holder in &engines {
-        holder.once(Act::Answer);
-        let follow_up = gateway.post("/v1/responses", json!({"input": "more", "previous_response_id": "resp_x"}));
-        assert_eq!(follow_up.send().await.ok().engine(), holder.url);
-    }
-    assert_eq!(gateway.metric("shunter_target_failures_total", &[]).await, 0.0);
+async fn a_response_that_another_gateway_made_is_found_in_any_pool_and_then_remembered() {
+    let [a, b, holder] = Engine::vllm().several().await;
+    let gateway = Gateway::before(&[&a], &pool("other", "round_robin", &[&b, &holder])).await;
+    [&a, &b].iter().for_each(|engine| engine.always(Act::error(404)));
+    assert_eq!(gateway.get("/v1/responses/resp_x").send().await.ok().engine(), holder.url);
+    let follow_up = gateway.post("/v1/responses", json!({"input": "more", "previous_response_id": "resp_x"}));
+    assert_eq!(follow_up.send().await.ok().engine(), holder.url);
+    assert_eq!(holder.count(), 3);
+    assert!(a.count() <= 1 && b.count() <= 1);
 }
 
 #[tokio::test]
 async fn an_unknown_response_is_not_found_even_with_several_pools() {
     let [a, b] = Engine::vllm().several().await;
     let gateway = Gateway::before(&[&a], &pool("other", "round_robin", &[&b])).await;
+    [&a, &b].iter().for_each(|engine| engine.always(Act::error(404)));
     gateway.get("/v1/responses/resp_x").send().await.refused(404, "resp_x");
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -102,4 +103,19 @@ async fn a_workers_certificate_is_verified() {
 
     gateway.edit("ca.pem", [&by_name, &by_address, &unknown].map(|known| known.cert.pem()).concat()).await;
     gateway.reaches(&["up", "up", "down", "up"]).await;
+}
+
+#[tokio::test]
+async fn a_client_that_stops_reading_does_not_keep_its_request_open() {
+    let (engine, identity) = (Engine::generic().start().await, identity("localhost"));
+    let folder =
+        Folder::new().file("cert.pem", identity.cert.pem()).file("key.pem", identity.signing_key.serialize_pem());
+    let more = "[server]\ntls = { cert = 'cert.pem', key = 'key.pem' }\n[timeouts]\nclient = '500ms'";
+    let gateway = folder.start(&(pool("main", "round_robin", &[&engine]) + more)).await;
+    engine.once(Act::Reply(200, "x".repeat(32 << 20)));
+    let mut socket = connect(&gateway, &identity, "http/1.1").await.unwrap();
+    let request = format!("POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{{}}");
+    socket.write_all(request.as_bytes()).await.unwrap();
+    let has_ended = async || gateway.metric("shunter_requests_total", &[r#"code="499""#]).await == 1.0;
+    eventually("the request ends", has_ended).await;
 }
