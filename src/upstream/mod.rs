@@ -29,6 +29,8 @@ use crate::config::WorkerUrl;
 /// The engines close an idle connection after 5 s.
 const KEEP_IDLE: Seconds = 4.0;
 const KEEP_ADDRESSES: Seconds = 5.0;
+/// How long a known address waits to be confirmed before it is used as it is.
+const LOOKUP_PATIENCE: Duration = Duration::from_millis(100);
 const READ_BYTES: usize = 2048;
 /// After moving this much at once, a task lets other clients' tokens through.
 pub const TURN_BYTES: usize = 512 << 10;
@@ -102,19 +104,22 @@ impl Endpoint {
     }
 
     /// Closes connections that have lain idle, and those to an address that the host's name has left.
-    pub async fn close_stale(&self) {
+    pub async fn close_stale(self: &Arc<Self>) {
+        if self.idle.lock().is_empty() {
+            return;
+        }
         let (addresses, now) = (self.resolve().await.unwrap_or_default(), clock::now());
         self.idle.lock().retain(|(kept, since)| now - since < KEEP_IDLE && addresses.contains(&kept.address));
     }
 
     /// The worker as Pingora's own forwarding wants it.
-    pub async fn peer(&self) -> Result<HttpPeer, Error> {
+    pub async fn peer(self: &Arc<Self>) -> Result<HttpPeer, Error> {
         let mut peer = dial::peer(&self.url, self.resolve().await?[0]);
         peer.options.idle_timeout = Some(Duration::from_secs_f64(KEEP_IDLE));
         Ok(peer)
     }
 
-    async fn connect(&self, dialer: &Dialer) -> Result<Connection, Error> {
+    async fn connect(self: &Arc<Self>, dialer: &Dialer) -> Result<Connection, Error> {
         let late = |_| Error::Connect("the name lookup timed out");
         let addresses = tokio::time::timeout(dialer.timeout, self.resolve()).await.map_err(late)??;
         let mut cause = REFUSED;
@@ -130,19 +135,26 @@ impl Endpoint {
         Err(Error::Connect(cause))
     }
 
-    /// Never empty. While the resolver fails, the last known addresses stand.
-    async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
+    /// Never empty. While the resolver fails or stalls, the last known addresses stand.
+    async fn resolve(self: &Arc<Self>) -> Result<Vec<SocketAddr>, Error> {
         let (known, since) = self.addresses.lock().clone();
         if !known.is_empty() && clock::now() - since < KEEP_ADDRESSES {
             return Ok(known);
         }
-        // Other callers go on with what is known, however slow the resolver.
-        self.addresses.lock().1 = clock::now();
+        // Other callers go on with what is known until this lookup ends.
+        self.addresses.lock().1 = Seconds::INFINITY;
+        let patience = if known.is_empty() { Duration::MAX } else { LOOKUP_PATIENCE };
+        _ = tokio::time::timeout(patience, tokio::spawn(self.clone().look_up())).await;
+        let addresses = self.addresses.lock().0.clone();
+        if addresses.is_empty() { Err(Error::Connect("the host name does not resolve")) } else { Ok(addresses) }
+    }
+
+    async fn look_up(self: Arc<Self>) {
         let found = tokio::net::lookup_host((self.url.host().trim_matches(['[', ']']), self.url.port())).await;
+        let (known, since) = &mut *self.addresses.lock();
         let mut addresses = found.map_or_else(|_| known.clone(), Vec::from_iter);
         addresses.sort_by_key(|address| Some(address) != known.first());
-        *self.addresses.lock() = (addresses.clone(), clock::now());
-        if addresses.is_empty() { Err(Error::Connect("the host name does not resolve")) } else { Ok(addresses) }
+        (*known, *since) = (addresses, clock::now());
     }
 
     fn keep(&self, connection: Connection) {
