@@ -54,8 +54,17 @@ impl Monitor {
     pub fn ensure_started(&mut self, gateway: &Arc<Gateway>, pool: &str, changed: &Arc<Notify>) {
         self.task.get_or_insert_with(|| {
             let (endpoint, report, changed) = (self.endpoint.clone(), self.report.clone(), changed.clone());
-            let checker =
-                Checker { pool: pool.into(), endpoint, report, changed, described: None, started: None, misses: 0 };
+            let checker = Checker {
+                pool: pool.into(),
+                endpoint,
+                report,
+                changed,
+                described: None,
+                route: "",
+                started: None,
+                misses: 0,
+                rebuffs: 0,
+            };
             AbortOnDropHandle::new(tokio::spawn(checker.run(gateway.clone())))
         });
     }
@@ -77,7 +86,13 @@ impl Round {
         let (served, config) = (snapshot.pool(pool)?, &snapshot.settings.config);
         let (dialer, key) = (served.dialer.clone(), served.key.clone());
         Some(Self {
-            probe: Probe { endpoint: endpoint.clone(), dialer, key, timeout: config.health.timeout.0 },
+            probe: Probe {
+                endpoint: endpoint.clone(),
+                dialer,
+                key,
+                timeout: config.health.timeout.0,
+                is_lenient: false,
+            },
             rules: config.health.clone(),
             stated: config.pools[pool].engine,
             connector: served.pool.connector,
@@ -93,11 +108,15 @@ struct Checker {
     endpoint: Arc<Endpoint>,
     report: Arc<Mutex<Report>>,
     changed: Arc<Notify>,
-    /// When, as which stated engine, and the health route found then.
-    described: Option<(Seconds, Option<Engine>, &'static str)>,
+    /// When, and as which stated engine.
+    described: Option<(Seconds, Option<Engine>)>,
+    /// The health route that was found then.
+    route: &'static str,
     /// The latest start time that it has reported.
     started: Option<f64>,
     misses: u32,
+    /// Checks in a row that a 429 has ended.
+    rebuffs: u32,
 }
 
 impl Checker {
@@ -126,29 +145,28 @@ impl Checker {
 
     async fn check(&mut self, round: &Round, report: &mut Report) -> Result<()> {
         let (probe, stated) = (&round.probe, round.stated);
-        let known = self.described.filter(|(_, engine, _)| *engine == stated);
-        if known.is_none_or(|(at, ..)| clock::now() - at > DESCRIBE_EVERY) {
-            match (probe.describe(stated).await, known) {
-                (Ok((mut description, route)), _) => {
+        let known = self.described.filter(|(_, engine)| *engine == stated);
+        if known.is_none_or(|(at, _)| clock::now() - at > DESCRIBE_EVERY) {
+            // A worker that keeps limiting our questions serves with what it does tell.
+            let probe = Probe { is_lenient: self.rebuffs >= round.rules.down_after.get(), ..probe.clone() };
+            match probe.describe(stated).await {
+                Ok((mut description, route)) => {
                     report.description.iter().for_each(|former| carry_over(former, &mut description));
-                    (report.description, self.described) = (Some(description), Some((clock::now(), stated, route)));
+                    (report.description, self.route) = (Some(description), route);
                 }
-                // A busy engine may be slow to describe itself. Its health route decides.
-                (Err(_), Some((.., route))) => self.described = Some((clock::now(), stated, route)),
-                (Err(error), None) => return Err(error),
+                // A busy engine may be slow to describe itself, or decline to. Its health route decides.
+                Err(error) if known.is_some() || (report.status == Status::Up && is_busy(&error)) => {}
+                Err(error) => return Err(error),
             }
+            self.described = Some((clock::now(), stated));
         }
-        let (Some(description), Some((.., route)), [first, ..]) =
-            (&mut report.description, self.described, &round.targets[..])
-        else {
-            return Ok(());
-        };
+        let (Some(description), [first, ..]) = (&mut report.description, &round.targets[..]) else { return Ok(()) };
         // A restart between two checks changes these ids, so they are asked for each time.
         if needs_engine_ids(round.connector, &first.worker) {
             description.engine_ids = probe.engine_ids(first.worker.bootstrap_port).await?;
         }
         if known.is_some() {
-            probe.get(route).await?;
+            probe.is_open(self.route).await?;
             let started = read_load(round, description.engine).await;
             // Only a later start is a restart, since several processes may answer on one port.
             if started > self.started && std::mem::replace(&mut self.started, started).is_some() {
@@ -159,13 +177,13 @@ impl Checker {
     }
 
     fn judge(&mut self, outcome: Result<()>, rules: &Health, report: &mut Report) {
+        self.rebuffs = if outcome.as_ref().is_err_and(is_busy) { self.rebuffs.saturating_add(1) } else { 0 };
         let Err(error) = outcome else {
             report.epoch += u32::from(report.status != Status::Up);
             (report.status, self.misses) = (Status::Up, 0);
             return;
         };
-        let is_alive = matches!(error.downcast_ref(), Some(Excuse::Busy));
-        self.misses = if is_alive { 0 } else { self.misses.saturating_add(1) };
+        self.misses = self.misses.saturating_add(1);
         if report.status != Status::Up || is_definite(&error) || self.misses >= rules.down_after.get() {
             // Its return voids its cache, which a new start time must not do once more.
             (report.status, self.described, self.started) = (Status::Down(format!("{error:#}")), None, None);
@@ -218,6 +236,10 @@ async fn read_load(Round { probe, fleet, targets, .. }: &Round, engine: Engine) 
         }
     }
     readings.started
+}
+
+fn is_busy(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Excuse::Busy))
 }
 
 /// Whether the worker is surely down, rather than slow or unlucky.

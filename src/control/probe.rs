@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use http::StatusCode;
 use serde_json::Value;
@@ -23,6 +23,8 @@ pub struct Probe {
     pub dialer: Dialer,
     pub key: Option<Arc<str>>,
     pub timeout: Duration,
+    /// Whether a route that answers 429 counts as missing.
+    pub is_lenient: bool,
 }
 
 /// Why a question got no answer, where the worker has said so itself.
@@ -82,7 +84,7 @@ impl Probe {
 
     async fn first_open(&self, routes: &[&'static str]) -> Result<Option<&'static str>> {
         for route in routes {
-            if self.get(route).await?.is_some() {
+            if self.is_open(route).await? {
                 return Ok(Some(route));
             }
         }
@@ -141,7 +143,20 @@ impl Probe {
     }
 
     /// `None` if the worker has no such route, or none that is open to us.
-    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+    async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+        let (status, body) = self.ask(path).await?;
+        ensure!(status != StatusCode::TOO_MANY_REQUESTS || self.is_lenient, Busy);
+        Ok(status.is_success().then_some(body))
+    }
+
+    /// For a health route, where 429 is as good a sign of life as any.
+    pub async fn is_open(&self, path: &str) -> Result<bool> {
+        let (status, _) = self.ask(path).await?;
+        Ok(status.is_success() || status == StatusCode::TOO_MANY_REQUESTS)
+    }
+
+    /// Fails if the worker is unwell.
+    async fn ask(&self, path: &str) -> Result<(StatusCode, Bytes)> {
         let request = get_request(&self.endpoint, path, self.key.as_deref());
         let exchange = async {
             let mut reply = self.endpoint.send(&self.dialer, &[&request]).await?;
@@ -150,10 +165,9 @@ impl Probe {
         let (status, body) = tokio::time::timeout(self.timeout, exchange).await.ok().context("no answer in time")??;
         match status {
             StatusCode::UNAUTHORIZED if self.key.is_some() => bail!(Unwell("it refuses the pool's `api_key`".into())),
-            StatusCode::TOO_MANY_REQUESTS => bail!(Busy),
-            StatusCode::NOT_IMPLEMENTED => Ok(None),
+            StatusCode::NOT_IMPLEMENTED => Ok((status, body)),
             _ if status.is_server_error() => bail!(Unwell(format!("{path} answered {status}"))),
-            _ => Ok(status.is_success().then_some(body)),
+            _ => Ok((status, body)),
         }
     }
 }

@@ -63,13 +63,25 @@ async fn a_worker_that_limits_our_questions_stays_what_it_was() {
     let config = pool("main", "round_robin", &[&engine]);
     let gateway = Gateway::start(&(config.clone() + QUICK)).await;
     engine.page("/v1/models", 429, "");
+    engine.forget();
     // Naming its engine has it described anew.
     gateway.reconfigure(&(config + "engine = 'sglang'\n" + QUICK)).await;
-    for _ in 0..2 {
-        checked(&engine, "/v1/models").await;
-    }
+    eventually("it has declined", async || engine.probes().contains(&"/v1/models".into())).await;
+    checked(&engine, "/ready").await;
     assert_eq!(gateway.column("state").await, ["up", "up"]);
     assert_eq!(gateway.get("/v1/models").send().await.ok().json()["data"][0]["id"], MODEL);
+}
+
+#[tokio::test]
+async fn a_worker_that_always_answers_429_on_one_route_serves_and_has_its_load_read() {
+    for route in ["/ready", "/server_info"] {
+        let engine = Engine::sglang().start().await;
+        engine.page(route, 429, "");
+        engine.page("/v1/loads", 200, json!({"loads": [{"num_running_reqs": 3}]}));
+        let gateway = Gateway::before(&[&engine], QUICK).await;
+        eventually("the load is read", async || gateway.column("outside").await == [3.0]).await;
+        gateway.chat().send().await.ok();
+    }
 }
 
 #[tokio::test]
