@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::error::Diagnostic;
 
@@ -11,11 +12,13 @@ pub struct Files {
     base: PathBuf,
     /// What each read gave, a failure included: a missing file that appears is a change too.
     seen: BTreeMap<PathBuf, Result<String, String>>,
+    /// When each file that is too large to compare was modified.
+    dated: BTreeMap<PathBuf, Result<SystemTime, String>>,
 }
 
 impl Files {
     pub fn beside(file: &Path) -> Self {
-        Self { base: file.parent().unwrap_or(file).into(), seen: BTreeMap::new() }
+        Self { base: file.parent().unwrap_or(file).into(), ..Self::default() }
     }
 
     pub fn locate(&self, path: impl AsRef<Path>) -> PathBuf {
@@ -28,17 +31,32 @@ impl Files {
         content.clone().map_err(|error| Diagnostic::new(path.display(), error))
     }
 
+    /// Has a file followed by its date, without reading it.
+    pub fn date(&mut self, path: impl AsRef<Path>) -> Result<SystemTime, Diagnostic> {
+        let path = self.locate(path);
+        let date = self.dated.entry(path.clone()).or_insert_with(|| date(&path));
+        date.clone().map_err(|error| Diagnostic::new(path.display(), error))
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.seen.keys().map(PathBuf::as_path)
+        self.seen.keys().chain(self.dated.keys()).map(PathBuf::as_path)
     }
 
     /// The same files as they are now.
     pub fn reread(&self) -> Self {
-        Self { base: self.base.clone(), seen: self.paths().map(|path| (path.into(), read(path))).collect() }
+        Self {
+            base: self.base.clone(),
+            seen: self.seen.keys().map(|path| (path.clone(), read(path))).collect(),
+            dated: self.dated.keys().map(|path| (path.clone(), date(path))).collect(),
+        }
     }
 }
 
 fn read(path: &Path) -> Result<String, String> {
     let text = std::fs::read_to_string(path).map_err(|error| error.to_string())?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn date(path: &Path) -> Result<SystemTime, String> {
+    path.metadata().and_then(|file| file.modified()).map_err(|error| error.to_string())
 }

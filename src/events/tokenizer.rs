@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use serde_json::Value;
 use tokenizers::EncodeOptions;
 use tokenizers::Override::Off;
@@ -40,9 +40,9 @@ struct Vocabulary {
 impl Tokenizer {
     pub fn load(stated: &CacheEvents, files: &mut Files, running: Option<&Self>) -> Result<Self> {
         let Some(folder) = &stated.tokenizer else { return Ok(Self::default()) };
-        let path = files.locate(folder.join("tokenizer.json"));
-        let changed = path.metadata().and_then(|file| file.modified()).with_context(|| path.display().to_string())?;
-        let version = (path.clone(), changed);
+        let file = folder.join("tokenizer.json");
+        let path = files.locate(&file);
+        let version = (path.clone(), files.date(file)?);
         let vocabulary = match running.and_then(|running| running.vocabulary.clone()) {
             Some(kept) if kept.version == version => kept,
             _ => {

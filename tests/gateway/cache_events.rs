@@ -339,3 +339,15 @@ async fn a_missing_or_bad_tokenizer_fails_the_check() {
         assert!(run.code == Some(1) && said.contains("c.toml:3") && said.contains("tokenizer.json"), "{said}");
     }
 }
+
+#[tokio::test]
+async fn a_changed_tokenizer_is_loaded_again() {
+    let engine = Engine::generic().start().await;
+    let empty = json!({"version": "1.0", "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}).to_string();
+    let folder = Folder::new().file("model/tokenizer.json", &empty).file("model/tokenizer_config.json", "{}");
+    let gateway = folder.start(&(pool("main", "round_robin", &[&engine]) + "cache_events.tokenizer = 'model'")).await;
+    gateway.edit("model/tokenizer.json", "{").await;
+    assert!(gateway.status().await["reloads"]["error"].to_string().contains("tokenizer.json"));
+    gateway.edit("model/tokenizer.json", empty).await;
+    assert_eq!(gateway.status().await["reloads"]["error"], Value::Null);
+}
