@@ -107,6 +107,7 @@ impl PoolStatus {
     fn of(gateway: &Gateway, ServedPool { pool, models, discovery_errors, .. }: &ServedPool, now: Seconds) -> Self {
         let (fleet, errors) = (&pool.state.fleet, &pool.state.script_errors);
         let (prefix_blocks, last_script_error) = (fleet.index.lock().entries(), errors.last.lock().clone());
+        let gateways = gateway.replicas.gateways(&pool.name);
         Self {
             name: pool.name.to_string(),
             ready: pool.can_serve(),
@@ -117,15 +118,19 @@ impl PoolStatus {
             queued: pool.state.waiting(),
             prefix_blocks,
             cache_event_ranks: fleet.live_feeds.load(Ordering::Relaxed),
-            gateways: gateway.replicas.gateways(&pool.name),
+            gateways,
             discovery_errors: discovery_errors.clone(),
-            targets: pool.targets.iter().map(|target| TargetStatus::of(target, fleet, now)).collect(),
+            targets: pool
+                .targets
+                .iter()
+                .map(|target| TargetStatus::of(target, fleet, gateways == Some(0), now))
+                .collect(),
         }
     }
 }
 
 impl TargetStatus {
-    fn of(target: &Target, fleet: &Fleet, now: Seconds) -> Self {
+    fn of(target: &Target, fleet: &Fleet, is_cut_off: bool, now: Seconds) -> Self {
         let worker = &target.worker;
         // Requests wait for the lock, so whatever allocates comes first.
         let (url, role, engine) = (worker.url().into(), worker.role.name().into(), worker.engine.name().into());
@@ -140,7 +145,9 @@ impl TargetStatus {
         let unfetched = if worker.engine == Engine::Vllm { load.unfetched } else { 0 };
         // Until its load is first read, it may be serving anyone, such as the process that this one took over from.
         let is_counted = cause.is_some() || load.outside.at > 0.0;
-        let is_idle = is_counted && load.inflight + unfetched == 0 && outside == 0.0;
+        // Where the engine gives no figures, only the store tells of the replicas' requests.
+        let is_blind = is_cut_off && (cause.is_some() || worker.engine == Engine::Openai);
+        let is_idle = is_counted && !is_blind && load.inflight + unfetched == 0 && outside == 0.0;
         let is_up = worker.status == fleet::Status::Up && load.standing(now) != Standing::Ejected;
         let state = match worker.status {
             _ if worker.config.drain && is_idle => State::Drained,

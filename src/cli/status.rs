@@ -91,7 +91,8 @@ fn drain_progress(status: &Status, url: &str) -> (bool, String) {
             0 => String::new(),
             count => format!(", {count} whose cache decode may still fetch"),
         };
-        format!("draining: {ours} open from this gateway, {outside:.0} from elsewhere{unfetched}")
+        let unheard = if is_cut_off(status) { "; the replicas' store is out of reach" } else { "" };
+        format!("draining: {ours} open from this gateway, {outside:.0} from elsewhere{unfetched}{unheard}")
     } else {
         let refused = status.reloads.error.as_ref().map(|error| format!("; the last reload was refused: {error}"));
         format!("still taking requests, without `drain = true`{}", refused.unwrap_or_default())
@@ -103,6 +104,10 @@ fn targets(status: &Status) -> impl Iterator<Item = &TargetStatus> {
     status.pools.iter().flat_map(|pool| &pool.targets)
 }
 
+fn is_cut_off(status: &Status) -> bool {
+    status.pools.iter().any(|pool| pool.gateways == Some(0))
+}
+
 fn describe(status: &Status) -> String {
     let Status { version, open_requests, reloads, .. } = status;
     let uptime = humantime::format_duration(Duration::from_secs(status.uptime_seconds as u64));
@@ -112,8 +117,7 @@ fn describe(status: &Status) -> String {
     )];
     lines.extend(reloads.error.iter().map(|error| format!("The files on disk are not in force: {error}")));
     lines.extend(status.needs_restart.then(|| "[server] has changed, which takes a restart.".into()));
-    let is_alone = status.pools.iter().any(|pool| pool.gateways == Some(0));
-    lines.extend(is_alone.then(|| "The replicas' store is out of reach.".into()));
+    lines.extend(is_cut_off(status).then(|| "The replicas' store is out of reach.".into()));
     lines.extend(status.stopping.then(|| "It is stopping, once its open requests have ended.".into()));
     let draining: BTreeSet<_> = targets(status).filter(|t| t.state.drains()).map(|target| &target.url).collect();
     lines.extend(draining.iter().map(|url| drain_progress(status, url).1));

@@ -183,6 +183,24 @@ async fn load_that_the_engine_reports_too_counts_once() {
 
 #[tokio::test]
 #[ignore = "needs valkey-server"]
+async fn a_worker_with_no_figures_is_drained_only_when_the_replicas_are_known_to_be_done() {
+    let mut site = Site { valkey: Valkey::new().await, engines: Engine::generic().several().await };
+    let [first, second] = site.pair().await;
+    let (reply, mut call) = site.open(&first, "a").await;
+    sees_inflight(&second, [0, 1]).await;
+    let worker = &site.engines[1];
+    second.reconfigure(&site.shared().replace(&worker.entry(""), &worker.entry("drain = true"))).await;
+    assert_eq!(second.column("state").await, ["up", "draining"]);
+    call.begin().await;
+    call.finish().await;
+    reply.await.unwrap().ok();
+    second.reaches(&["up", "drained"]).await;
+    site.valkey.stop().await;
+    second.reaches(&["up", "draining"]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
 async fn prompts_and_sessions_are_followed_by_live_and_late_gateways_and_never_stored() {
     let site = Site::new().await;
     let [first, second] = site.pair().await;
