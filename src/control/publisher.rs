@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use pingora::connectors::TransportConnector;
 use tokio::sync::{Notify, mpsc};
 
@@ -35,19 +36,22 @@ struct Tasks {
 
 impl Publisher {
     /// Publishes the first snapshot.
-    pub fn new(gateway: Arc<Gateway>, settings: Arc<Settings>, changed: Arc<Notify>) -> Self {
-        let transport = tls::connector(settings.worker_ca.as_deref());
+    pub fn new(gateway: Arc<Gateway>, settings: Arc<Settings>, changed: Arc<Notify>) -> Result<Self> {
+        let transport = settings.transport.clone().map_or_else(|| tls::connector(None), Ok)?;
         let mut publisher = Self { gateway, settings, changed, transport, tasks: BTreeMap::new() };
         publisher.publish();
         // The registry may have come with changes to save.
         publisher.changed.notify_one();
-        publisher
+        Ok(publisher)
     }
 
+    /// Ends if the watcher does.
     pub async fn run(mut self, mut looks: mpsc::UnboundedReceiver<Look>) {
+        let (to_save, published) = mpsc::unbounded_channel();
+        tokio::spawn(save_registry(self.gateway.clone(), published));
         loop {
             let mut look = tokio::select! {
-                Some(look) = looks.recv() => Some(look),
+                look = looks.recv() => if look.is_some() { look } else { return },
                 () = self.changed.notified() => None,
             };
             let (started, receipts) = (Instant::now(), self.gateway.registry.take_receipts());
@@ -55,18 +59,17 @@ impl Publisher {
                 Some(loaded) => self.reload(loaded),
                 None => self.publish(),
             }
+            _ = to_save.send(receipts);
+            drop(look);
             // Reports that come in a burst, as at start-up, share a snapshot, and take at most a quarter of a core.
-            let rest = tokio::time::sleep(Duration::from_millis(5).max(3 * started.elapsed()));
-            self.gateway.registry.save().await;
-            drop((receipts, look));
-            rest.await;
+            tokio::time::sleep(Duration::from_millis(5).max(3 * started.elapsed())).await;
         }
     }
 
     fn reload(&mut self, loaded: Loaded) {
         let outcome = loaded.map(|settings| {
-            if let Some(authorities) = &settings.worker_ca {
-                self.transport = tls::connector(Some(authorities));
+            if let Some(transport) = &settings.transport {
+                self.transport = transport.clone();
             }
             self.settings = settings;
         });
@@ -132,5 +135,14 @@ impl Publisher {
             is_discovering,
             pool,
         })
+    }
+}
+
+/// Holds receipts until their changes are on disk. It has its own task so that a slow disk delays no snapshot.
+async fn save_registry(gateway: Arc<Gateway>, mut published: mpsc::UnboundedReceiver<impl Sized>) {
+    let mut receipts = Vec::new();
+    while published.recv_many(&mut receipts, usize::MAX).await > 0 {
+        gateway.registry.save().await;
+        receipts.clear();
     }
 }

@@ -1,33 +1,22 @@
 //! A config with everything that it names read, compiled and tried.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use pingora::connectors::TransportConnector;
 use rustls::sign::CertifiedKey;
 
 use super::tls;
-use crate::config::{Config, Files, Kubernetes, Mistake, Secret, Source};
-use crate::error::Diagnostic;
+use crate::config::{Config, Files, Kubernetes, Mistake, Secret};
 use crate::events::Tokenizer;
 use crate::policy::Policy;
 use crate::replicas::Store;
-use crate::scheduler::{Pool, try_out};
+use crate::scheduler::Pool;
 use crate::telemetry::Destinations;
 
 pub const ADMIN_TOKEN_VARIABLE: &str = "SHUNTER_ADMIN_TOKEN";
-
-/// Where a config comes from.
-#[derive(Clone, Default)]
-pub struct Origin {
-    pub file: Option<PathBuf>,
-    /// What stands in for a file.
-    pub flags: Config,
-    pub listen: Option<SocketAddr>,
-    pub admin: Option<SocketAddr>,
-}
 
 pub struct Settings {
     pub config: Config,
@@ -41,6 +30,8 @@ pub struct Settings {
     pub admin_token: Option<String>,
     pub certificate: Option<Arc<CertifiedKey>>,
     pub worker_ca: Option<PathBuf>,
+    /// Trusts `worker_ca`.
+    pub transport: Option<Arc<TransportConnector>>,
     pub destinations: Option<Arc<Destinations>>,
     pub store: Option<Store>,
     /// The file's `[kubernetes]`, with its paths resolved.
@@ -57,45 +48,6 @@ pub struct Tenant {
     pub open: Arc<AtomicUsize>,
 }
 
-impl Origin {
-    /// Also gives the files that were read on the way, whether or not it succeeds.
-    pub fn load(&self, running: Option<&Settings>) -> (Files, Result<Settings, Diagnostic>) {
-        let mut files = self.file.as_deref().map(Files::beside).unwrap_or_default();
-        let settings = self.read(&mut files, running);
-        (files, settings)
-    }
-
-    fn read(&self, files: &mut Files, running: Option<&Settings>) -> Result<Settings, Diagnostic> {
-        let (source, mut config) = match &self.file {
-            Some(file) => {
-                let text = files.read(file.file_name().unwrap_or_default())?;
-                let source = Source { name: file.display().to_string(), text };
-                let config = source.parse()?;
-                (source, config)
-            }
-            None => (Source { name: "the command line".into(), text: String::new() }, self.flags.clone()),
-        };
-        config.server.listen = self.listen.unwrap_or(config.server.listen);
-        config.server.admin = self.admin.unwrap_or(config.server.admin);
-        // What is safe depends on where the process really listens.
-        let needs_restart = running.is_some_and(|running| running.config.server != config.server);
-        config.server = running.map_or(config.server, |running| running.config.server.clone());
-        config.validate().map_err(|mistake| source.locate(mistake))?;
-
-        let mut policies = BTreeMap::new();
-        for (name, pool) in &config.pools {
-            let policy = Policy::load(&pool.policy, &pool.params, files).map_err(|error| match error.position {
-                Some(_) => error,
-                None => source.locate(Mistake::new(&["pools", name, "policy"], error)),
-            });
-            let policy = Arc::new(policy?);
-            try_out(&policy, &config, pool)?;
-            policies.insert(name.clone(), policy);
-        }
-        Settings::new(config, policies, needs_restart, files, running).map_err(|mistake| source.locate(mistake))
-    }
-}
-
 impl Settings {
     /// For a pool that follows cache events and whose script reads prompts.
     pub fn tokenizer(&self, pool: &Pool) -> Option<&Arc<Tokenizer>> {
@@ -103,7 +55,7 @@ impl Settings {
     }
 
     /// Reads the keys, certificates and tokenizers that the config names.
-    fn new(
+    pub(super) fn new(
         config: Config,
         policies: BTreeMap<String, Arc<Policy>>,
         needs_restart: bool,
@@ -125,17 +77,20 @@ impl Settings {
         }
         let certificate = config.server.tls.as_ref().map(|stated| tls::certificate(stated, files));
         let worker_ca = config.server.worker_ca.as_ref().map(|path| tls::authorities(path, files));
+        let worker_ca = worker_ca.transpose().map_err(Mistake::at(&["server", "worker_ca"]))?;
+        let transport = worker_ca.as_deref().map(|path| tls::connector(Some(path)));
         let store = config.replicas.as_ref().map(|replicas| Store::read(replicas, files));
         Ok(Self {
             admin_token: admin_token(&config, files)?,
             certificate: certificate.transpose().map_err(Mistake::at(&["server", "tls"]))?,
-            worker_ca: worker_ca.transpose().map_err(Mistake::at(&["server", "worker_ca"]))?,
+            transport: transport.transpose().map_err(Mistake::at(&["server", "worker_ca"]))?,
             store: store.transpose().map_err(Mistake::at(&["replicas", "store"]))?,
             tenants: tenants(&config, files, running)?,
             destinations: Destinations::new(&config.telemetry, files)?,
             cluster: cluster(&config.kubernetes, files)?,
             config,
             policies,
+            worker_ca,
             worker_keys,
             tokenizers,
             needs_restart,

@@ -30,9 +30,11 @@ pub fn authorities(path: &Path, files: &mut Files) -> Result<PathBuf> {
 }
 
 /// Trusts a file that `authorities` has passed, or else the system's certificates.
-pub fn connector(authorities: Option<&Path>) -> Arc<TransportConnector> {
+pub fn connector(authorities: Option<&Path>) -> Result<Arc<TransportConnector>> {
     let ca_file = authorities.map(|path| path.display().to_string());
-    TransportConnector::new(Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(1) })).into()
+    // Pingora reads them for itself, and by now they may be gone, or the process out of descriptors.
+    let build = || TransportConnector::new(Some(ConnectorOptions { ca_file, ..ConnectorOptions::new(1) })).into();
+    std::panic::catch_unwind(build).ok().context("the certificates to trust could not be read")
 }
 
 fn certificates(path: &Path, files: &mut Files) -> Result<Vec<CertificateDer<'static>>> {

@@ -12,7 +12,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use futures::future::OptionFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
@@ -50,7 +50,7 @@ pub fn run(origin: Origin, on_start: impl FnOnce(&Addresses)) -> Result<()> {
     let outcome = runtime.block_on(async {
         let (mut hangup, mut interrupt) = (signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?);
         let (terminate, upgrade) = (signal(SignalKind::terminate())?, signal(SignalKind::user_defined2())?);
-        let (gateway, reread) = control::start(origin, files, settings)?;
+        let (gateway, reread, renewal) = control::start(origin, files, settings)?;
         if systemd::is_present() {
             reload::listen(gateway.clone(), reread.clone());
         }
@@ -69,6 +69,7 @@ pub fn run(origin: Origin, on_start: impl FnOnce(&Addresses)) -> Result<()> {
         let outcome = tokio::select! {
             outcome = life => outcome,
             _ = interrupt.recv() => Ok(()),
+            _ = renewal => Err(anyhow!("reloads and changes of health no longer take effect, so the process ends")),
         };
         gateway.telemetry.flush().await;
         outcome

@@ -2,6 +2,7 @@
 
 #![allow(deprecated, reason = "rustls discourages ring, the provider that Pingora is built with")]
 
+use std::io::Write;
 use std::sync::Arc;
 
 use rustls::pki_types::PrivateKeyDer;
@@ -118,4 +119,19 @@ async fn a_client_that_stops_reading_does_not_keep_its_request_open() {
     socket.write_all(request.as_bytes()).await.unwrap();
     let has_ended = async || gateway.metric("shunter_requests_total", &[r#"code="499""#]).await == 1.0;
     eventually("the request ends", has_ended).await;
+}
+
+#[tokio::test]
+async fn authorities_that_vanish_once_they_are_read_are_refused() {
+    let folder = Folder::new().file("c.toml", "[server]\nworker_ca = 'ca.pem'\n[pools.main]\nregistration = true");
+    let path = folder.path("ca.pem");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
+    std::thread::spawn(move || {
+        // A pipe opens only once it has a reader.
+        let mut pipe = std::fs::File::create(&path).unwrap();
+        std::fs::remove_file(path).unwrap();
+        pipe.write_all(identity("localhost").cert.pem().as_bytes()).unwrap();
+    });
+    let run = folder.run(&["check", "c.toml"]).await;
+    assert!(run.code == Some(1) && run.stderr.contains("c.toml:2:13: the certificates to trust"), "{run:?}");
 }

@@ -14,6 +14,8 @@ use crate::error::excerpt;
 use crate::upstream::{Dialer, Endpoint, Reply};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// The server no longer has the changes since our version.
+pub const GONE: u64 = 410;
 
 pub struct ApiServer {
     endpoint: Arc<Endpoint>,
@@ -44,25 +46,26 @@ impl ApiServer {
         let namespace = escape(namespace.as_deref().map_or("default", str::trim));
         Ok(Self {
             endpoint: Endpoint::new(url),
-            dialer: Dialer { transport: tls::connector(ca.as_deref()), timeout: timeout.0 },
+            dialer: Dialer { transport: tls::connector(ca.as_deref())?, timeout: timeout.0 },
             token,
             selection: format!("/api/v1/namespaces/{namespace}/pods?labelSelector={}", escape(&pods.selector)),
         })
     }
 
-    /// Fails unless the answer is a success.
-    pub async fn get(&self, query: &[(&str, &str)]) -> Result<Reply> {
+    /// `None` if the answer is `GONE`. Any other but a success fails.
+    pub async fn get(&self, query: &[(&str, &str)]) -> Result<Option<Reply>> {
         let query: String = query.iter().map(|(name, value)| format!("&{name}={}", escape(value))).collect();
         // Read each time, since tokens rotate.
         let token = self.token.as_ref().map(|token| token.read_one(&mut Files::default()));
         let token = token.transpose().map_err(anyhow::Error::msg)?;
         let request = get_request(&self.endpoint, &format!("{}{query}", self.selection), token.as_deref());
         let mut reply = self.endpoint.send(&self.dialer, &[&request]).await.context(self.endpoint.url.to_string())?;
-        if !reply.status.is_success() {
+        let code = reply.status.as_u16().into();
+        if !reply.status.is_success() && code != GONE {
             let status = serde_json::from_slice(&reply.collect(1 << 20).await?).unwrap_or_default();
-            bail!(refusal(reply.status.as_u16().into(), &status));
+            bail!(refusal(code, &status));
         }
-        Ok(reply)
+        Ok((code != GONE).then_some(reply))
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::api_server::{ApiServer, refusal};
+use super::api_server::{ApiServer, GONE, refusal};
 use super::findings::{Findings, Workers};
 use super::pod;
 use crate::config::{Kubernetes, Pods, WorkerConfig};
@@ -19,8 +19,6 @@ const MAX_ANSWER: usize = 64 << 20;
 const MIN_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(8);
 const SILENT: &str = "the API server is silent";
-/// The server no longer has the changes since our version.
-const GONE: u64 = 410;
 
 pub(super) async fn follow(pods: Pods, cluster: Kubernetes, findings: Arc<Findings>) {
     let mut watch =
@@ -70,7 +68,8 @@ impl Watch {
         let (mut workers, mut next) = (Workers::new(), String::new());
         loop {
             let page = async {
-                let body = server.get(&[("limit", PAGE), ("continue", &next)]).await?.collect(MAX_ANSWER).await?;
+                let reply = server.get(&[("limit", PAGE), ("continue", &next)]).await?;
+                let body = reply.context("the API server answered 410 to a list")?.collect(MAX_ANSWER).await?;
                 anyhow::Ok(serde_json::from_slice::<Value>(&body).unwrap_or_default())
             };
             let page = timeout(self.cluster.timeout.0, page).await.ok().context(SILENT)??;
@@ -94,7 +93,7 @@ impl Watch {
             ("resourceVersion", &self.version),
             ("timeoutSeconds", &seconds.to_string()),
         ];
-        let (mut reply, mut unread) = (server.get(&query).await?, Vec::new());
+        let (Some(mut reply), mut unread) = (server.get(&query).await?, Vec::new()) else { return Ok(false) };
         loop {
             self.findings.set_problem(self.left_out.values().next().cloned());
             let piece = reply.next().await.context("the watch broke")?;

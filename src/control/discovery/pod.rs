@@ -44,7 +44,8 @@ fn port(pod: &Value, port: &PodPort) -> Result<u16> {
     match port {
         PodPort::Number(number) => Ok(*number),
         PodPort::Name(name) => {
-            let mut ports = items(&pod["spec"]["containers"]).flat_map(|container| items(&container["ports"]));
+            let sidecars = items(&pod["spec"]["initContainers"]).filter(|init| init["restartPolicy"] == "Always");
+            let mut ports = items(&pod["spec"]["containers"]).chain(sidecars).flat_map(|it| items(&it["ports"]));
             let named = ports.find(|port| port["name"] == **name);
             Ok(u16::deserialize(&named.with_context(|| format!("it has no port named `{name}`"))?["containerPort"])?)
         }

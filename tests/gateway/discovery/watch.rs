@@ -15,14 +15,18 @@ impl Server {
         (Self(listener), Gateway::start(&format!("[pools.main]\nkubernetes = [{pods}]\n[kubernetes]\n{cluster}")).await)
     }
 
-    /// Takes the next request, which must have `query`, and begins an answer that ends when the socket is dropped.
     async fn expect(&self, query: &str) -> TcpStream {
+        self.answer(query, "200 OK").await
+    }
+
+    /// Takes the next request, which must have `query`, and begins an answer that ends when the socket is dropped.
+    async fn answer(&self, query: &str, status: &str) -> TcpStream {
         let mut socket = BufReader::new(within("a request", self.0.accept()).await.unwrap().0);
         let mut head = String::new();
         while socket.read_line(&mut head).await.unwrap() > 2 {}
         let selection = "GET /api/v1/namespaces/llm/pods?labelSelector=app%20in%20%28a%2C%20b%29&";
         assert!(head.starts_with(selection) && head.contains(query), "no `{query}` in {head}");
-        socket.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+        socket.write_all(format!("HTTP/1.1 {status}\r\n\r\n").as_bytes()).await.unwrap();
         socket.into_inner()
     }
 
@@ -56,7 +60,10 @@ async fn a_watch_resumes_from_a_bookmark_and_lists_again_when_that_is_gone() {
     watch.write_all(&event("ERROR", json!({"kind": "Status", "code": 410}))).await.unwrap();
     server.list("90", &[pod("b", &b)]).await;
     finds(&gateway, &[&b]).await;
-    assert!(!gateway.log().contains("410:"), "an expired version is no fault");
+    server.answer("resourceVersion=90&", "410 Gone").await;
+    server.list("95", &[pod("a", &a)]).await;
+    finds(&gateway, &[&a]).await;
+    assert!(!gateway.log().contains("answered 410"), "an expired version is no fault");
 }
 
 #[tokio::test]
@@ -100,4 +107,15 @@ async fn only_sound_and_ready_pods_get_work() {
     reports(&gateway, "c-mistyped is left out").await;
     watch.write_all(&event("DELETED", pod("c-mistyped", &c))).await.unwrap();
     recovers(&gateway).await;
+}
+
+#[tokio::test]
+async fn a_named_port_may_be_a_sidecars_but_not_a_plain_init_containers() {
+    let [engine, setup] = Engine::sglang().several().await;
+    let container = |engine| pod("", engine)["spec"]["containers"][0].take();
+    let sidecar = with(container(&engine), json!({"restartPolicy": "Always"}));
+    let spec = json!({"containers": [{"name": "main"}], "initContainers": [container(&setup), sidecar]});
+    let (server, gateway) = Server::with_gateway("1h").await;
+    server.list("1", &[with(pod("a", &engine), json!({"spec": spec}))]).await;
+    finds(&gateway, &[&engine]).await;
 }
