@@ -15,7 +15,9 @@ use async_trait::async_trait;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{Method, Response};
 use pingora::apps::http_app::ServeHttp;
+use pingora::apps::{HttpServerApp, ReusedHttpStream};
 use pingora::protocols::http::ServerSession;
+use pingora::server::ShutdownWatch;
 use serde::Serialize;
 
 use self::explain::explain;
@@ -29,12 +31,15 @@ pub struct Admin {
     gateway: Arc<Gateway>,
 }
 
+/// Gives each exchange as long as a client's upload. Pingora's own limits start anew with each byte.
+pub struct Timed(Arc<Admin>);
+
 /// A content type and a body.
 type Content = (&'static str, Vec<u8>);
 
 impl Admin {
-    pub fn new(gateway: &Arc<Gateway>) -> Self {
-        Self { gateway: gateway.clone() }
+    pub fn timed(gateway: &Arc<Gateway>) -> Timed {
+        Timed(Self { gateway: gateway.clone() }.into())
     }
 
     async fn answer(&self, session: &mut ServerSession) -> Result<Content, Refusal> {
@@ -92,6 +97,18 @@ impl ServeHttp for Admin {
             .header(CONTENT_SECURITY_POLICY, page::POLICY)
             .body(body)
             .expect("a valid head")
+    }
+}
+
+#[async_trait]
+impl HttpServerApp for Timed {
+    async fn process_new_http(
+        self: &Arc<Self>,
+        session: ServerSession,
+        shutdown: &ShutdownWatch,
+    ) -> Option<ReusedHttpStream> {
+        let patience = 10 * self.0.gateway.snapshot.load().settings.config.timeouts.client.0;
+        tokio::time::timeout(patience, self.0.process_new_http(session, shutdown)).await.ok()?
     }
 }
 

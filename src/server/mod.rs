@@ -97,7 +97,7 @@ async fn start(
     let has_tls = gateway.snapshot.load().settings.certificate.is_some();
     let (front, tls) = (Front::new(gateway, &connections.http2), has_tls.then(|| listen::tls(gateway)).transpose()?);
     let main = listen::service(front, main, tls, connections.closing.subscribe())?;
-    let admin = listen::service(Admin::new(gateway), admin, None, connections.closing.subscribe())?;
+    let admin = listen::service(Admin::timed(gateway), admin, None, connections.closing.subscribe())?;
     if let Some(predecessor) = predecessor {
         probed(gateway).await;
         predecessor.relieve()?;

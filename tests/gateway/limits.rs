@@ -32,8 +32,8 @@ async fn start(more: &str) -> (Engine, Gateway) {
 }
 
 /// Sends `start`, then a space at a time, and gives what comes back before the gateway hangs up.
-async fn trickle(gateway: &Gateway, start: String) -> String {
-    let mut client = gateway.raw().await;
+async fn trickle(address: &str, start: String) -> String {
+    let mut client = Raw::connect(address).await;
     client.send(start).await;
     let closed = async {
         let mut byte = [0];
@@ -179,12 +179,12 @@ async fn a_head_that_is_too_large_is_refused_and_harms_no_worker() {
 async fn a_slow_head_or_upload_is_ended() {
     let (engine, gateway) = start(&format!("passthrough = ['{UPLOAD}']\n[timeouts]\nclient = '300ms'")).await;
     let (mut call, stream) = engine.streaming(gateway.streamed_chat()).await;
-    let head = trickle(&gateway, format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nx-endless:"));
+    let head = trickle(&gateway.address, format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nx-endless:"));
     let uploads = [CHAT, UPLOAD].map(async |path| {
         let head = format!("POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: 99999\r\n\r\n");
         let mut silent = gateway.raw().await;
         silent.send(&head).await;
-        let (silence, trickling) = tokio::join!(silent.rest(), trickle(&gateway, head));
+        let (silence, trickling) = tokio::join!(silent.rest(), trickle(&gateway.address, head));
         assert!(silence.contains(" 408 ") && trickling.contains(" 408 "), "{path}: {silence}{trickling}");
     });
     let (head, _, over_http2) = tokio::join!(head, join_all(uploads), withhold_body(&gateway, CHAT));
@@ -194,6 +194,14 @@ async fn a_slow_head_or_upload_is_ended() {
     call.finish().await;
     stream.rest().await.ok();
     gateway.settles().await;
+}
+
+#[tokio::test]
+async fn a_slow_head_or_body_is_ended_on_the_admin_listener_too() {
+    let (_engine, gateway) = start("[timeouts]\nclient = '300ms'").await;
+    let starts = ["x-endless:", "content-length: 99999\r\n\r\n"]
+        .map(|rest| trickle(&gateway.admin_address, format!("POST /explain HTTP/1.1\r\nhost: localhost\r\n{rest}")));
+    assert_eq!(join_all(starts).await, ["", ""]);
 }
 
 #[tokio::test]
