@@ -2,6 +2,7 @@
 
 mod api;
 mod budget;
+mod call;
 mod compile;
 mod diagnose;
 mod facts;
@@ -14,13 +15,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, Position, Scope};
+use rhai::{Dynamic, Engine, EvalAltResult, Position};
 
 pub use facts::FACTS;
 pub use question::{Demand, Notes, Question};
 pub use shipped::SHIPPED;
 
 use self::api::{Chosen, NoTarget, Req, Targets};
+use self::call::Script;
 use self::lint::Outline;
 use crate::config::{Files, Role};
 use crate::error::{Diagnostic, Refusal, suggestion};
@@ -49,8 +51,7 @@ pub struct Policy {
     pub text: String,
     /// Whether it uses a fact for which the prompt must be read.
     pub reads_prompt: bool,
-    engine: Engine,
-    ast: AST,
+    script: Script,
     outlines: Vec<Outline>,
     /// The hook for each role, in the order of `Role`.
     hooks: [Option<&'static str>; 3],
@@ -93,11 +94,11 @@ impl Policy {
         if pick.or(prefill.and(decode)).is_none() {
             return Err(whole_file("a policy needs `fn pick(req, targets)`".into()));
         }
-        let (engine, outlines) = (compiler.engine, compiler.outlines);
+        let (script, outlines) = (Script::new(compiler.engine, ast), compiler.outlines);
         let mut properties = outlines.iter().flat_map(|outline| &outline.properties);
         let reads_prompt = properties.any(|property| facts::PROMPT_FACTS.contains(&property.name.as_str()));
         let hooks = [pick, prefill.or(pick), decode.or(pick)];
-        let policy = Self { name, text, reads_prompt, engine, ast, outlines, hooks };
+        let policy = Self { name, text, reads_prompt, script, outlines, hooks };
 
         if let Some(unused) = params.keys().find(|name| !policy.literals("param").any(|known| known == *name)) {
             let near = suggestion(unused, policy.literals("param"));
@@ -111,16 +112,13 @@ impl Policy {
         let hook = self.hooks[question.leg as usize].ok_or_else(|| {
             diagnose::at(&self.name, Position::START, "a worker that both prefills and decodes needs `fn pick`".into())
         })?;
-        let (req, targets) = (Req(question.clone()), Targets::all(question));
-        let (options, scope) = (CallFnOptions::new().eval_ast(false), &mut Scope::new());
-        let outcome = budget::afresh(|| {
-            if hook != "pick_decode" {
-                return self.engine.call_fn_with_options(options, scope, &self.ast, hook, (req, targets));
-            }
+        let (req, targets) = (&mut Dynamic::from(Req(question.clone())), &mut Dynamic::from(Targets::all(question)));
+        let outcome = if hook == "pick_decode" {
             let prefill = prefill.map(|(question, position)| Chosen { question: question.clone(), position });
-            let arguments = (req, targets, prefill.map_or(Dynamic::UNIT, Dynamic::from));
-            self.engine.call_fn_with_options(options, scope, &self.ast, hook, arguments)
-        });
+            self.script.call(hook, &mut [req, targets, &mut prefill.map_or(Dynamic::UNIT, Dynamic::from)])
+        } else {
+            self.script.call(hook, &mut [req, targets])
+        };
         let value: Dynamic = match outcome {
             Ok(value) => value,
             Err(error) if matches!(error.unwrap_inner(), EvalAltResult::ErrorRuntime(v, _) if v.is::<NoTarget>()) => {
@@ -147,7 +145,7 @@ impl Policy {
             }
             Ok(verdict) => Ok(verdict),
             Err(other) => {
-                let kind = self.engine.map_type_name(other.type_name());
+                let kind = self.script.engine.map_type_name(other.type_name());
                 Err(self.at_hook(hook, &format!("returned {kind}, not a target, `hold`, `reject` or `skip`")))
             }
         }
@@ -175,7 +173,8 @@ impl Policy {
     }
 
     fn at_hook(&self, hook: &str, message: &str) -> Diagnostic {
-        let start = self.ast.iter_fn_def().find(|function| function.name == hook).map(|f| f.body.start_position());
+        let start =
+            self.script.ast.iter_fn_def().find(|function| function.name == hook).map(|f| f.body.start_position());
         diagnose::at(&self.name, start.unwrap_or(Position::NONE), format!("`{hook}` {message}"))
     }
 }

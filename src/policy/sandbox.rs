@@ -21,7 +21,8 @@ pub fn engine() -> Engine {
     }
     // Every limit is explicit, as Rhai's defaults differ between debug and release builds.
     engine
-        .set_max_call_levels(12)
+        // 12 for the script, and 2 on the way to its hook.
+        .set_max_call_levels(14)
         .set_max_expr_depths(64, 64)
         .set_max_variables(256)
         .set_max_string_size(MAX_STRING)
