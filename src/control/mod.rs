@@ -40,6 +40,6 @@ pub fn start(origin: Origin, files: Files, settings: Settings) -> Result<(Arc<Ga
     let registry = Registry::open(changed.clone())?;
     let gateway = Arc::new(Gateway::new(Snapshot::new(settings.clone(), Vec::new()), registry));
     let (loaded, versions) = mpsc::unbounded_channel();
-    let renewal = tokio::spawn(Publisher::new(gateway.clone(), settings.clone(), changed)?.run(versions));
+    let renewal = tokio::spawn(Publisher::new(gateway.clone(), settings.clone(), changed).run(versions));
     Ok((gateway, watch::spawn(origin, files, settings, loaded)?, renewal))
 }

@@ -4,14 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use pingora::connectors::TransportConnector;
 use tokio::sync::{Notify, mpsc};
 
 use super::discovery::Discovery;
 use super::monitor::Monitor;
 use super::watch::{Loaded, Look};
-use super::{Gateway, ServedPool, Settings, Snapshot, queue, snapshot, tls};
+use super::{Gateway, ServedPool, Settings, Snapshot, queue, snapshot};
 use crate::config::{WorkerConfig, WorkerUrl};
 use crate::metrics::PoolMetrics;
 use crate::scheduler::Pool;
@@ -22,7 +20,6 @@ pub struct Publisher {
     settings: Arc<Settings>,
     /// Signalled when a worker comes, goes or reports a change.
     changed: Arc<Notify>,
-    transport: Arc<TransportConnector>,
     /// By pool.
     tasks: BTreeMap<String, Tasks>,
 }
@@ -36,13 +33,12 @@ struct Tasks {
 
 impl Publisher {
     /// Publishes the first snapshot.
-    pub fn new(gateway: Arc<Gateway>, settings: Arc<Settings>, changed: Arc<Notify>) -> Result<Self> {
-        let transport = settings.transport.clone().map_or_else(|| tls::connector(None), Ok)?;
-        let mut publisher = Self { gateway, settings, changed, transport, tasks: BTreeMap::new() };
+    pub fn new(gateway: Arc<Gateway>, settings: Arc<Settings>, changed: Arc<Notify>) -> Self {
+        let mut publisher = Self { gateway, settings, changed, tasks: BTreeMap::new() };
         publisher.publish();
         // The registry may have come with changes to save.
         publisher.changed.notify_one();
-        Ok(publisher)
+        publisher
     }
 
     /// Ends if the watcher does.
@@ -67,12 +63,7 @@ impl Publisher {
     }
 
     fn reload(&mut self, loaded: Loaded) {
-        let outcome = loaded.map(|settings| {
-            if let Some(transport) = &settings.transport {
-                self.transport = transport.clone();
-            }
-            self.settings = settings;
-        });
+        let outcome = loaded.map(|settings| self.settings = settings);
         self.publish();
         let reloads = &mut *self.gateway.reloads.lock();
         reloads.error = outcome.err();
@@ -128,7 +119,7 @@ impl Publisher {
         Arc::new(ServedPool {
             models: snapshot::models(&pool, &stated.models, former),
             key: self.settings.worker_keys.get(name).cloned(),
-            dialer: Dialer { transport: self.transport.clone(), timeout: config.timeouts.connect.0 },
+            dialer: Dialer { authorities: self.settings.worker_ca.clone(), timeout: config.timeouts.connect.0 },
             metrics: former.map_or_else(|| PoolMetrics::new(name).into(), |former| former.metrics.clone()),
             retries: former.map(|former| former.retries.clone()).unwrap_or_default(),
             discovery_errors: discovery.problems(),

@@ -1,11 +1,9 @@
 //! A config with everything that it names read, compiled and tried.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use pingora::connectors::TransportConnector;
 use rustls::sign::CertifiedKey;
 
 use super::tls;
@@ -15,6 +13,7 @@ use crate::policy::Policy;
 use crate::replicas::Store;
 use crate::scheduler::Pool;
 use crate::telemetry::Destinations;
+use crate::upstream::Authorities;
 
 pub const ADMIN_TOKEN_VARIABLE: &str = "SHUNTER_ADMIN_TOKEN";
 
@@ -29,9 +28,7 @@ pub struct Settings {
     pub tenants: HashMap<String, Arc<Tenant>>,
     pub admin_token: Option<String>,
     pub certificate: Option<Arc<CertifiedKey>>,
-    pub worker_ca: Option<PathBuf>,
-    /// Trusts `worker_ca`.
-    pub transport: Option<Arc<TransportConnector>>,
+    pub worker_ca: Option<Authorities>,
     pub destinations: Option<Arc<Destinations>>,
     pub store: Option<Store>,
     /// The file's `[kubernetes]`, with its paths resolved.
@@ -78,12 +75,10 @@ impl Settings {
         let certificate = config.server.tls.as_ref().map(|stated| tls::certificate(stated, files));
         let worker_ca = config.server.worker_ca.as_ref().map(|path| tls::authorities(path, files));
         let worker_ca = worker_ca.transpose().map_err(Mistake::at(&["server", "worker_ca"]))?;
-        let transport = worker_ca.as_deref().map(|path| tls::connector(Some(path)));
         let store = config.replicas.as_ref().map(|replicas| Store::read(replicas, files));
         Ok(Self {
             admin_token: admin_token(&config, files)?,
             certificate: certificate.transpose().map_err(Mistake::at(&["server", "tls"]))?,
-            transport: transport.transpose().map_err(Mistake::at(&["server", "worker_ca"]))?,
             store: store.transpose().map_err(Mistake::at(&["replicas", "store"]))?,
             tenants: tenants(&config, files, running)?,
             destinations: Destinations::new(&config.telemetry, files)?,
@@ -143,7 +138,7 @@ fn tenants(
 
 /// Checks the files now, so that `check` finds a mistake, but keeps only their paths, so that they can rotate.
 fn cluster(stated: &Kubernetes, files: &mut Files) -> Result<Kubernetes, Mistake> {
-    let ca = stated.ca.as_ref().map(|path| tls::authorities(path, files));
+    let ca = stated.ca.as_ref().map(|path| tls::authorities(path, files).map(|_| files.locate(path)));
     let ca = ca.transpose().map_err(Mistake::at(&["kubernetes", "ca"]))?;
     let mut token = stated.token.clone();
     if let Some(token) = &mut token {

@@ -17,10 +17,12 @@ use crate::fleet::Lease;
 use crate::json::Object;
 use crate::request::route::PASSTHROUGH;
 use crate::request::{RANK_HEADER, Request};
+use crate::upstream::{Dialer, connect_failure};
 
 pub struct Forwarding {
     lease: Lease,
     key: Option<Arc<str>>,
+    dialer: Dialer,
     rank: Option<i64>,
 }
 
@@ -44,7 +46,8 @@ impl Proxy {
             self.place(session, context, &self.search(request.into(), Some(pool.into()))?).await?;
         let target = placement.main.target();
         let rank = target.rank_for_worker(names_rank).filter(|_| target.worker.engine == Engine::Vllm);
-        context.passthrough = Some(Box::new(Forwarding { lease: placement.main, key: served.key.clone(), rank }));
+        let (key, dialer) = (served.key.clone(), served.dialer.clone());
+        context.passthrough = Some(Box::new(Forwarding { lease: placement.main, key, dialer, rank }));
         if session.is_upgrade_req() {
             // A WebSocket's client may only be listening.
             session.set_read_timeout(None);
@@ -58,7 +61,8 @@ fn forwarding(context: &Context) -> &Forwarding {
 }
 
 pub async fn peer(context: &Context) -> Result<Box<HttpPeer>, Refusal> {
-    let mut peer = forwarding(context).lease.target().worker.endpoint.peer().await.map_err(worker_failed)?;
+    let Forwarding { lease, dialer, .. } = forwarding(context);
+    let mut peer = lease.target().worker.endpoint.peer(dialer).await.map_err(worker_failed)?;
     let timeouts = &context.settings.config.timeouts;
     peer.options.total_connection_timeout = Some(timeouts.connect.0);
     peer.options.read_timeout = Some(timeouts.whole_answer.0);
@@ -69,7 +73,7 @@ pub async fn peer(context: &Context) -> Result<Box<HttpPeer>, Refusal> {
 }
 
 pub fn edit_request(head: &mut RequestHeader, context: &Context) -> pingora::Result<()> {
-    let Forwarding { lease, key, rank } = forwarding(context);
+    let Forwarding { lease, key, rank, .. } = forwarding(context);
     let url = &lease.target().worker.config.url;
     let path = [url.prefix(), head.uri.path_and_query().map_or("/", |path| path.as_str())].concat();
     let mut edited = RequestHeader::build(head.method.clone(), path.as_bytes(), None)?;
@@ -113,7 +117,7 @@ pub fn failure(session: &mut Session, context: &Context, error: &Error) -> Stop 
             return body::too_slow().into();
         }
         (_, ErrorType::ReadTimedout | ErrorType::WriteTimedout) => worker_timed_out(),
-        _ => worker_failed(crate::upstream::connect_failure(error)),
+        _ => worker_failed(connect_failure(error)),
     };
     if let Some(sent) = &context.passthrough {
         blame(sent.lease.fleet(), sent.lease.target(), context, &refusal.message);

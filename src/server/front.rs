@@ -31,9 +31,7 @@ pub struct Front {
 
 impl Front {
     pub fn new(gateway: &Arc<Gateway>, http2: &TaskTracker) -> Self {
-        let snapshot = gateway.snapshot.load();
-        let ca_file = snapshot.settings.worker_ca.as_ref().map(|path| path.display().to_string());
-        let conf = Arc::new(ServerConf { ca_file, max_retries: 1, ..ServerConf::default() });
+        let conf = Arc::new(ServerConf { max_retries: 1, ..ServerConf::default() });
         let proxy = http_proxy(&conf, Proxy::new(gateway.clone())).into();
         Self { gateway: gateway.clone(), proxy, http2: http2.clone() }
     }

@@ -1,6 +1,6 @@
 //! Spans in OTLP's JSON encoding, posted over HTTP.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +16,8 @@ use crate::upstream::{Dialer, Endpoint};
 
 const PATH: &str = "/v1/traces";
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// It trusts the system's certificates, whatever vouches for the workers.
+static DIALER: Dialer = Dialer::new(Duration::from_secs(5));
 /// The pauses between tries, in seconds: enough for a collector to restart.
 const BACKOFF: [f64; 5] = [0.5, 1.0, 2.0, 4.0, 8.0];
 const MAX_RETRY_AFTER: u16 = 60;
@@ -62,14 +64,10 @@ impl Collector {
     }
 
     pub async fn export(self: Arc<Self>, batch: Vec<Arc<Entry>>) -> Result<()> {
-        /// It trusts the system's certificates, whatever vouches for the workers.
-        static DIALER: LazyLock<Dialer> = LazyLock::new(|| Dialer::new(TIMEOUT / 2));
-
         let collector = self.clone();
-        let (dialer, body) = tokio::task::spawn_blocking(move || (&*DIALER, collector.encode(&batch))).await?;
-        let post = async || {
-            tokio::time::timeout(TIMEOUT, self.post(dialer, &body)).await.context("it did not answer in time")?
-        };
+        let body = tokio::task::spawn_blocking(move || collector.encode(&batch)).await?;
+        let post =
+            async || tokio::time::timeout(TIMEOUT, self.post(&body)).await.context("it did not answer in time")?;
         let mut outcome = post().await;
         for backoff in BACKOFF {
             let asked = match &outcome {
@@ -85,9 +83,9 @@ impl Collector {
         outcome.and_then(Answer::check).with_context(|| self.endpoint.url.to_string())
     }
 
-    async fn post(&self, dialer: &Dialer, body: &str) -> Result<Answer> {
+    async fn post(&self, body: &str) -> Result<Answer> {
         let length = format!("content-length: {}\r\n\r\n", body.len());
-        let mut reply = self.endpoint.send(dialer, &[&self.head, length.as_bytes(), body.as_bytes()]).await?;
+        let mut reply = self.endpoint.send(&DIALER, &[&self.head, length.as_bytes(), body.as_bytes()]).await?;
         let retry_after = reply.head.take().and_then(|head| head.headers.get(RETRY_AFTER)?.to_str().ok()?.parse().ok());
         Ok(Answer { status: reply.status, retry_after, body: reply.collect(MAX_REPLY).await.unwrap_or_default() })
     }

@@ -2,11 +2,12 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use pingora::connectors::TransportConnector;
 use pingora::protocols::Stream;
+use pingora::protocols::tls::CaType;
 use pingora::upstreams::peer::HttpPeer;
 use rustix::io::Errno;
 use tokio::net::TcpStream;
@@ -21,23 +22,32 @@ const NO_ROUTE: &str = "no route to the host";
 /// Plain, or TLS by Pingora. Its layers over a plain socket would cost each token several cache misses.
 pub type Socket = Either<TcpStream, Stream>;
 
+pub type Authorities = Arc<CaType>;
+
 #[derive(Clone)]
 pub struct Dialer {
-    pub transport: Arc<TransportConnector>,
+    /// Whose certificates to trust, if not the system's.
+    pub authorities: Option<Authorities>,
     pub timeout: Duration,
 }
 
 impl Dialer {
-    /// One that trusts the system's certificates.
-    pub fn new(timeout: Duration) -> Self {
-        Self { transport: TransportConnector::new(None).into(), timeout }
+    pub const fn new(timeout: Duration) -> Self {
+        Self { authorities: None, timeout }
+    }
+
+    pub fn peer(&self, url: &WorkerUrl, address: SocketAddr) -> HttpPeer {
+        let mut peer = HttpPeer::new(address, url.is_tls(), url.host().trim_matches(['[', ']']).into());
+        peer.options.ca = self.authorities.clone();
+        peer
     }
 
     /// The error is fit for clients: it names no address.
     pub async fn dial(&self, url: &WorkerUrl, address: SocketAddr, patience: Duration) -> Result<Socket, &'static str> {
         let opening = async {
             if url.is_tls() {
-                let stream = self.transport.new_stream(&peer(url, address)).await;
+                static TRANSPORT: LazyLock<TransportConnector> = LazyLock::new(|| TransportConnector::new(None));
+                let stream = TRANSPORT.new_stream(&self.peer(url, address)).await;
                 return stream.map(Either::Right).map_err(|error| connect_failure(&error));
             }
             let stream = TcpStream::connect(address).await.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
@@ -51,10 +61,6 @@ impl Dialer {
         };
         tokio::time::timeout(patience, opening).await.unwrap_or(Err(TIMED_OUT))
     }
-}
-
-pub fn peer(url: &WorkerUrl, address: SocketAddr) -> HttpPeer {
-    HttpPeer::new(address, url.is_tls(), url.host().trim_matches(['[', ']']).into())
 }
 
 /// Pingora's own text holds the address.

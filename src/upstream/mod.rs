@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::sync::Notify;
 
-pub use dial::{Dialer, REFUSED, connect_failure};
+pub use dial::{Authorities, Dialer, REFUSED, connect_failure};
 pub use framing::Framing;
 pub use reply::{Reply, is_hop_by_hop};
 
@@ -113,8 +113,8 @@ impl Endpoint {
     }
 
     /// The worker as Pingora's own forwarding wants it.
-    pub async fn peer(self: &Arc<Self>) -> Result<HttpPeer, Error> {
-        let mut peer = dial::peer(&self.url, self.resolve().await?[0]);
+    pub async fn peer(self: &Arc<Self>, dialer: &Dialer) -> Result<HttpPeer, Error> {
+        let mut peer = dialer.peer(&self.url, self.resolve().await?[0]);
         peer.options.idle_timeout = Some(Duration::from_secs_f64(KEEP_IDLE));
         Ok(peer)
     }

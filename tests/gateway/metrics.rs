@@ -78,6 +78,7 @@ async fn each_figure_counts_what_happened() {
 async fn a_client_cannot_create_a_series() {
     let (a, b) = (Engine::sglang().start().await, Engine::sglang().models(&["other"]).start().await);
     let gateway = Gateway::start(&(pool("a", "round_robin", &[&a]) + &pool("b", "round_robin", &[&b]))).await;
+    b.always(Act::error(404));
     let mut scrapes = Vec::new();
     for word in (0..20).map(|number| format!("coined{number}")) {
         gateway.post(CHAT, with(chat(&word), json!({"model": word}))).send().await;

@@ -102,8 +102,12 @@ async fn a_workers_certificate_is_verified() {
         gateway.post(path, streamed_chat(&"x".repeat(1 << 20))).send().await.ok();
     }
 
-    gateway.edit("ca.pem", [&by_name, &by_address, &unknown].map(|known| known.cert.pem()).concat()).await;
+    let saved_on_windows = format!("\u{feff}{}", unknown.cert.pem().replace('\n', "\r\n"));
+    gateway.edit("ca.pem", [saved_on_windows, by_name.cert.pem(), by_address.cert.pem()].concat()).await;
     gateway.reaches(&["up", "up", "down", "up"]).await;
+    for _ in 0..3 {
+        gateway.post("/upload", "{}").send().await.ok();
+    }
 }
 
 #[tokio::test]
@@ -122,7 +126,7 @@ async fn a_client_that_stops_reading_does_not_keep_its_request_open() {
 }
 
 #[tokio::test]
-async fn authorities_that_vanish_once_they_are_read_are_refused() {
+async fn authorities_are_read_once_so_that_they_cannot_vanish_meanwhile() {
     let folder = Folder::new().file("c.toml", "[server]\nworker_ca = 'ca.pem'\n[pools.main]\nregistration = true");
     let path = folder.path("ca.pem");
     rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
@@ -133,5 +137,5 @@ async fn authorities_that_vanish_once_they_are_read_are_refused() {
         pipe.write_all(identity("localhost").cert.pem().as_bytes()).unwrap();
     });
     let run = folder.run(&["check", "c.toml"]).await;
-    assert!(run.code == Some(1) && run.stderr.contains("c.toml:2:13: the certificates to trust"), "{run:?}");
+    assert_eq!(run.code, Some(0), "{run:?}");
 }

@@ -46,7 +46,7 @@ impl ApiServer {
         let namespace = escape(namespace.as_deref().map_or("default", str::trim));
         Ok(Self {
             endpoint: Endpoint::new(url),
-            dialer: Dialer { transport: tls::connector(ca.as_deref())?, timeout: timeout.0 },
+            dialer: Dialer { authorities: ca, timeout: timeout.0 },
             token,
             selection: format!("/api/v1/namespaces/{namespace}/pods?labelSelector={}", escape(&pods.selector)),
         })
