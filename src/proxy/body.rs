@@ -1,5 +1,6 @@
 //! Reads a request's body into one piece, within the limits on its size and on all bodies together.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -117,12 +118,12 @@ async fn read(session: &mut Session, context: &Context) -> Result<Bytes, Stop> {
     while !session.is_body_done() || (hidden > 0 && joined.len() < size) {
         if session.is_body_done() {
             body.make_room(&mut joined, 0, size, limits)?;
-            if within(patience, Tap::read_hidden(session, &mut joined)).await.ok_or_else(too_slow)? == 0 {
+            if within(patience, pin!(Tap::read_hidden(session, &mut joined))).await.ok_or_else(too_slow)? == 0 {
                 return Err(Stop::ClientLeft);
             }
         } else {
             // Pingora's read timeout does nothing on HTTP/2.
-            let piece = within(patience, next_piece(session)).await.ok_or_else(too_slow)??;
+            let piece = within(patience, pin!(next_piece(session))).await.ok_or_else(too_slow)??;
             if hidden == 0 && joined.is_empty() && session.is_body_done() {
                 body.raise_to(piece.len(), limits)?;
                 body.bytes = piece;

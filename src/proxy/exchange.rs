@@ -6,7 +6,7 @@ use pingora_proxy::Session;
 use tokio::sync::oneshot;
 
 use super::failure::{Cause, Failure, blame};
-use super::legs::{self, Answer};
+use super::legs::{Answer, Legs};
 use super::respond::client_left;
 use super::{Context, Proxy, Stop, body, stored};
 use crate::clock;
@@ -90,11 +90,10 @@ impl Proxy {
                 placement.main.target(),
             )?;
             let patience = if request.stream { timeouts.first_byte } else { timeouts.whole_answer };
-            let sending = legs::send(session.req_header(), context, &served, request, (plan, placement), patience.0);
-            let sending = std::pin::pin!(sending);
+            let legs = Legs::new(session.req_header(), context, &served, request, (plan, placement));
             let failure = tokio::select! {
                 biased;
-                outcome = sending => match outcome {
+                outcome = legs.send(patience.0) => match outcome {
                     Ok(answer) => {
                         // A 5xx may be the request's own fault. It counts once another target has done better.
                         suspects.iter().for_each(|target| blame(fleet, target, context, "it answered with a server error"));

@@ -67,49 +67,53 @@ struct Outgoing {
     trusted: bool,
 }
 
-pub fn send(
-    client: &RequestHeader,
-    context: &Context,
-    served: &Arc<ServedPool>,
-    request: &Arc<Request>,
-    (plan, placement): (Plan, Placement),
-    patience: Duration,
-) -> impl Future<Output = Result<Answer, Box<Failure>>> + use<> {
-    let outgoing = |(leg, lease): (Leg, Lease)| {
-        let path = client.uri.path_and_query().map_or("/", |path| path.as_str());
-        let mut head = lease.target().worker.endpoint.head(client.method.as_str(), path);
-        let mut add = headers::appending_to(&mut head);
-        headers::for_worker(&client.headers, context, served.key.as_deref(), &mut add);
-        leg.rank_header.inspect(|rank| add(RANK_HEADER, &[itoa::Buffer::new().format(*rank).as_bytes()]));
-        drop(add);
-        let trusted = context.client.is_trusted();
-        Outgoing { served: served.clone(), request: request.clone(), lease, head, edits: leg.edits, trusted }
-    };
-    let main_target = placement.main.target().clone();
-    let (main, relayed) = (outgoing((plan.main, placement.main)), plan.relayed);
-    let prefill = plan.prefill.zip(placement.prefill).map(outgoing);
-    let prefill_target = prefill.as_ref().map(|leg| leg.lease.target().clone());
-    async move {
+pub struct Legs {
+    prefill: Option<Box<Outgoing>>,
+    main: Outgoing,
+    relayed: bool,
+}
+
+impl Legs {
+    pub fn new(
+        client: &RequestHeader,
+        context: &Context,
+        served: &Arc<ServedPool>,
+        request: &Arc<Request>,
+        (plan, placement): (Plan, Placement),
+    ) -> Self {
+        let outgoing = |(leg, lease): (Leg, Lease)| {
+            let path = client.uri.path_and_query().map_or("/", |path| path.as_str());
+            let mut head = lease.target().worker.endpoint.head(client.method.as_str(), path);
+            let mut add = headers::appending_to(&mut head);
+            headers::for_worker(&client.headers, context, served.key.as_deref(), &mut add);
+            leg.rank_header.inspect(|rank| add(RANK_HEADER, &[itoa::Buffer::new().format(*rank).as_bytes()]));
+            drop(add);
+            let trusted = context.client.is_trusted();
+            Outgoing { served: served.clone(), request: request.clone(), lease, head, edits: leg.edits, trusted }
+        };
+        let prefill = plan.prefill.zip(placement.prefill).map(outgoing).map(Box::new);
+        Self { prefill, main: outgoing((plan.main, placement.main)), relayed: plan.relayed }
+    }
+
+    pub async fn send(self, patience: Duration) -> Result<Answer, Box<Failure>> {
+        let target = |leg: &Outgoing| leg.lease.target().clone();
+        let (main_target, prefill_target) = (target(&self.main), self.prefill.as_deref().map(target));
         let (deadline, prefilled) = (clock::now() + patience.as_secs_f64(), AtomicBool::new(false));
         let legs = std::pin::pin!(async {
-            match prefill {
-                None => main.answer().await,
-                Some(prefill) if relayed => Box::pin(in_turn(prefill, main, &prefilled)).await,
-                Some(prefill) => Box::pin(together(prefill, main, &prefilled)).await,
+            match self.prefill {
+                None => self.main.answer().await,
+                Some(prefill) if self.relayed => Box::pin(in_turn(*prefill, self.main, &prefilled)).await,
+                Some(prefill) => Box::pin(together(*prefill, self.main, &prefilled)).await,
             }
         });
-        match tokio::time::timeout(patience, legs).await {
-            Ok(answer) => answer.map(|answer| Answer { deadline: Some(deadline), ..answer }),
-            Err(_) => {
-                // Legs that go together wait for each other, so either may be the one that is stuck.
-                let prefill = prefill_target.filter(|_| !prefilled.load(Ordering::Relaxed));
-                let main = Some(main_target).filter(|_| prefill.is_none() || !relayed);
-                Err(Box::new(Failure {
-                    targets: prefill.into_iter().chain(main).collect(),
-                    cause: Cause::Broken(worker_timed_out()),
-                }))
-            }
+        if let Ok(answer) = tokio::time::timeout(patience, legs).await {
+            return answer.map(|answer| Answer { deadline: Some(deadline), ..answer });
         }
+        // Legs that go together wait for each other, so either may be the one that is stuck.
+        let prefill = prefill_target.filter(|_| !prefilled.load(Ordering::Relaxed));
+        let main = Some(main_target).filter(|_| prefill.is_none() || !self.relayed);
+        let targets = prefill.into_iter().chain(main).collect();
+        Err(Box::new(Failure { targets, cause: Cause::Broken(worker_timed_out()) }))
     }
 }
 

@@ -18,6 +18,7 @@ mod stored;
 mod tap;
 mod watcher;
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Poll;
@@ -103,8 +104,7 @@ impl Proxy {
 }
 
 /// `None` if it takes too long. Most reads and writes end at once, and then no timer is made.
-async fn within<T>(patience: Duration, work: impl Future<Output = T>) -> Option<T> {
-    let mut work = std::pin::pin!(work);
+async fn within<T>(patience: Duration, mut work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
     match futures::poll!(&mut work) {
         Poll::Ready(done) => Some(done),
         Poll::Pending => tokio::time::timeout(patience, work).await.ok(),

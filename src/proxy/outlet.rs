@@ -1,6 +1,7 @@
 //! Where an answer's pieces go: to Pingora's session, or straight into the connection under it.
 
 use std::io::{self, Cursor, Write};
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -63,7 +64,7 @@ impl Chunked {
 
 impl Outlet for Chunked {
     async fn write(&mut self, piece: Bytes) -> bool {
-        matches!(within(self.patience, Self::write_chunk(&mut self.stream, piece)).await, Some(Ok(())))
+        matches!(within(self.patience, pin!(Self::write_chunk(&mut self.stream, piece))).await, Some(Ok(())))
     }
 
     async fn closed(&mut self) {

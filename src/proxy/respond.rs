@@ -1,5 +1,6 @@
 //! The one place where the gateway writes answers of its own.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -38,12 +39,12 @@ pub async fn json(session: &mut Session, context: &mut Context, status: StatusCo
 
 /// Pingora's write timeout covers neither a head nor a body's end.
 pub async fn write_head(session: &mut Session, context: &Context, head: Box<ResponseHeader>) -> Result<(), Stop> {
-    let writing = session.downstream_session.write_response_header(head);
+    let writing = pin!(session.downstream_session.write_response_header(head));
     within(context.settings.config.timeouts.client.0, writing).await.and_then(Result::ok).ok_or(Stop::ClientLeft)
 }
 
 pub async fn write(session: &mut Session, context: &Context, piece: Bytes, is_last: bool) -> Result<(), Stop> {
-    let writing = session.downstream_session.write_response_body(piece, is_last);
+    let writing = pin!(session.downstream_session.write_response_body(piece, is_last));
     within(context.settings.config.timeouts.client.0, writing).await.and_then(Result::ok).ok_or(Stop::ClientLeft)
 }
 
@@ -52,7 +53,7 @@ pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> b
     let has_begun = session.response_written().is_some_and(|head| head.status != StatusCode::CONTINUE);
     let Stop::Refused(refusal) = stop else {
         context.record.status = StatusCode::from_u16(499).expect("a valid status");
-        within(FAREWELL, session.shutdown()).await;
+        within(FAREWELL, pin!(session.shutdown())).await;
         return false;
     };
     context.record.cause = Some(refusal.code);
@@ -62,7 +63,7 @@ pub async fn stop(session: &mut Session, context: &mut Context, stop: Stop) -> b
             tokio::time::sleep(FLUSH).await;
         }
         // With no closing chunk, the client cannot take the answer for whole.
-        within(FAREWELL, session.shutdown()).await;
+        within(FAREWELL, pin!(session.shutdown())).await;
         return false;
     }
     let is_sending = !body::awaits_continue(session) && refusal.status != StatusCode::REQUEST_TIMEOUT;
