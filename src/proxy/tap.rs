@@ -1,6 +1,7 @@
-//! Lets a sized body be read from an HTTP/1 connection straight into its final place.
+//! Our own way to an HTTP/1 connection under Pingora: to read a sized body straight into its final place, and to lend
+//! the connection to a stream.
 //!
-//! Through Pingora it would be copied twice, by way of a 64 KiB buffer that stays allocated until the answer ends
+//! Through Pingora a body would be copied twice, by way of a 64 KiB buffer that stays allocated until the answer ends
 //! and would be most of what an open stream costs.
 
 use std::io;

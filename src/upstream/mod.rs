@@ -1,28 +1,26 @@
 //! HTTP/1.1 to one worker. A request takes one write, and a waiting stream no buffer.
 
+mod connection;
 mod dial;
 mod framing;
 mod reply;
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Poll, ready};
 use std::time::Duration;
 
 use bytes::BytesMut;
 use parking_lot::Mutex;
 use pingora::upstreams::peer::HttpPeer;
-use smallvec::SmallVec;
-use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::sync::Notify;
 
+pub use connection::TURN_BYTES;
 pub use dial::{Authorities, Dialer, REFUSED, connect_failure};
 pub use framing::Framing;
 pub use reply::{Reply, is_hop_by_hop};
 
-use self::dial::Socket;
+use self::connection::Connection;
 use crate::clock::{self, Seconds};
 use crate::config::WorkerUrl;
 
@@ -31,9 +29,6 @@ const KEEP_IDLE: Seconds = 4.0;
 const KEEP_ADDRESSES: Seconds = 5.0;
 /// How long a known address waits to be confirmed before it is used as it is.
 const LOOKUP_PATIENCE: Duration = Duration::from_millis(100);
-const READ_BYTES: usize = 2048;
-/// After moving this much at once, a task lets other clients' tokens through.
-pub const TURN_BYTES: usize = 512 << 10;
 
 #[derive(Debug)]
 pub enum Error {
@@ -67,12 +62,6 @@ pub struct Endpoint {
     /// The one that last worked comes first.
     addresses: Mutex<(Vec<SocketAddr>, Seconds)>,
     idle: Mutex<Vec<(Connection, Seconds)>>,
-}
-
-struct Connection {
-    stream: Socket,
-    buffer: BytesMut,
-    address: SocketAddr,
 }
 
 impl Endpoint {
@@ -159,55 +148,5 @@ impl Endpoint {
 
     fn keep(&self, connection: Connection) {
         self.idle.lock().push((Connection { buffer: BytesMut::new(), ..connection }, clock::now()));
-    }
-}
-
-impl Connection {
-    /// Writes the request and waits for the reply's first bytes. False if they came before it was all written, as
-    /// when a worker refuses a body by its length.
-    async fn exchange(&mut self, request: &[&[u8]]) -> io::Result<bool> {
-        let mut slices: SmallVec<[IoSlice; 10]> = request.iter().map(|part| IoSlice::new(part)).collect();
-        let mut unsent = &mut slices[..];
-        let mut sent_whole = None;
-        std::future::poll_fn(|context| {
-            while sent_whole.is_none() {
-                let stream = Pin::new(&mut self.stream);
-                let progress = match unsent {
-                    [] => stream.poll_flush(context).map_ok(|()| None),
-                    [whole] => stream.poll_write(context, whole).map_ok(Some),
-                    _ => stream.poll_write_vectored(context, unsent).map_ok(Some),
-                };
-                match progress {
-                    Poll::Ready(Ok(Some(count))) => {
-                        IoSlice::advance_slices(&mut unsent, count);
-                        if count > TURN_BYTES && !unsent.is_empty() {
-                            ready!(pin!(tokio::task::yield_now()).poll(context));
-                        }
-                    }
-                    Poll::Ready(end) => sent_whole = Some(end.is_ok()),
-                    Poll::Pending => break,
-                }
-            }
-            pin!(self.fill(READ_BYTES)).poll(context)
-        })
-        .await?;
-        Ok(sent_whole == Some(true))
-    }
-
-    /// Reads more into the buffer, which gets room for `wanted` bytes. The end of the stream is an error.
-    async fn fill(&mut self, wanted: usize) -> io::Result<()> {
-        let read = std::future::poll_fn(|context| {
-            self.buffer.reserve(wanted);
-            let read = pin!(self.stream.read_buf(&mut self.buffer)).poll(context);
-            if self.buffer.is_empty() {
-                // By the next token this memory would have left the processor's cache, and a new buffer has not.
-                self.buffer = BytesMut::new();
-            }
-            read
-        });
-        match read.await? {
-            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed before the answer was complete")),
-            _ => Ok(()),
-        }
     }
 }

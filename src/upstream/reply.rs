@@ -9,7 +9,8 @@ use bytes::{Buf, Bytes};
 use http::{HeaderName, HeaderValue, StatusCode};
 use pingora::http::ResponseHeader;
 
-use super::{Connection, Endpoint, Framing, READ_BYTES};
+use super::connection::{Connection, READ_BYTES};
+use super::{Endpoint, Framing};
 
 const MAX_HEAD: usize = 64 * 1024;
 const MAX_READ: usize = 128 * 1024;

@@ -1,0 +1,72 @@
+//! Bytes to and from one open socket.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::task::{Poll, ready};
+
+use bytes::BytesMut;
+use smallvec::SmallVec;
+use tokio::io::{AsyncReadExt, AsyncWrite};
+
+use super::dial::Socket;
+
+pub const READ_BYTES: usize = 2048;
+/// After moving this much at once, a task lets other clients' tokens through.
+pub const TURN_BYTES: usize = 512 << 10;
+
+pub struct Connection {
+    pub stream: Socket,
+    pub buffer: BytesMut,
+    pub address: SocketAddr,
+}
+
+impl Connection {
+    /// Writes the request and waits for the reply's first bytes. False if they came before it was all written, as
+    /// when a worker refuses a body by its length.
+    pub async fn exchange(&mut self, request: &[&[u8]]) -> io::Result<bool> {
+        let mut slices: SmallVec<[IoSlice; 10]> = request.iter().map(|part| IoSlice::new(part)).collect();
+        let mut unsent = &mut slices[..];
+        let mut sent_whole = None;
+        std::future::poll_fn(|context| {
+            while sent_whole.is_none() {
+                let stream = Pin::new(&mut self.stream);
+                let progress = match unsent {
+                    [] => stream.poll_flush(context).map_ok(|()| None),
+                    [whole] => stream.poll_write(context, whole).map_ok(Some),
+                    _ => stream.poll_write_vectored(context, unsent).map_ok(Some),
+                };
+                match progress {
+                    Poll::Ready(Ok(Some(count))) => {
+                        IoSlice::advance_slices(&mut unsent, count);
+                        if count > TURN_BYTES && !unsent.is_empty() {
+                            ready!(pin!(tokio::task::yield_now()).poll(context));
+                        }
+                    }
+                    Poll::Ready(end) => sent_whole = Some(end.is_ok()),
+                    Poll::Pending => break,
+                }
+            }
+            pin!(self.fill(READ_BYTES)).poll(context)
+        })
+        .await?;
+        Ok(sent_whole == Some(true))
+    }
+
+    /// Reads more into the buffer, which gets room for `wanted` bytes. The end of the stream is an error.
+    pub async fn fill(&mut self, wanted: usize) -> io::Result<()> {
+        let read = std::future::poll_fn(|context| {
+            self.buffer.reserve(wanted);
+            let read = pin!(self.stream.read_buf(&mut self.buffer)).poll(context);
+            if self.buffer.is_empty() {
+                // By the next token this memory would have left the processor's cache, and a new buffer has not.
+                self.buffer = BytesMut::new();
+            }
+            read
+        });
+        match read.await? {
+            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed before the answer was complete")),
+            _ => Ok(()),
+        }
+    }
+}
