@@ -93,6 +93,7 @@ impl Lease {
         }
         let loads = &mut *self.fleet.loads.lock();
         loads.work_clock(now);
+        loads.note_release(self.claim.target.slot);
         self.source.take().inspect(|slot| loads.slots[*slot].unfetched -= 1);
         let rate = loads.rate(&loads.slots[self.claim.target.slot]);
         let load = &mut loads.slots[self.claim.target.slot];
@@ -138,6 +139,7 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let loads = &mut *self.fleet.loads.lock();
+        loads.note_release(self.claim.target.slot);
         self.source.inspect(|slot| loads.slots[*slot].unfetched -= 1);
         let rate = loads.rate(&loads.slots[self.claim.target.slot]);
         let load = &mut loads.slots[self.claim.target.slot];

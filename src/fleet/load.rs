@@ -17,6 +17,8 @@ pub struct Loads {
     pub slots: Vec<Load>,
     /// Counts placements, so that a decision can tell whether its target was taken meanwhile.
     pub picks: u64,
+    /// Counts the times that load was given back.
+    pub releases: u64,
     /// The whole pool's, for a target that has taught us nothing yet.
     pub(super) speed: Speed,
     /// The latest time seen, for a lease that is dropped without one.
@@ -50,6 +52,8 @@ pub struct Load {
     pub held_tokens: f64,
     /// The value of `picks` when it was last chosen.
     pub last_pick: u64,
+    /// The value of `releases` when it last had load given back.
+    pub last_release: u64,
     pub reading: Reading,
     pub outside: Outside,
     pub totals: Totals,
@@ -137,6 +141,11 @@ impl Loads {
     /// `None` if the target has left the pool, and its slot has gone to another.
     pub fn of(&mut self, target: &Target) -> Option<&mut Load> {
         Some(&mut self.slots[target.slot]).filter(|load| load.id == target.id)
+    }
+
+    pub(super) fn note_release(&mut self, slot: usize) {
+        self.releases += 1;
+        self.slots[slot].last_release = self.releases;
     }
 
     /// Prompt tokens a second for a typical target.

@@ -63,34 +63,43 @@ pub(super) struct Asked {
 
 impl Pool {
     pub fn decide(&self, demand: &Demand, now: Seconds) -> Decision {
+        self.decide_unless_freed(demand, now, u64::MAX).expect("no release is later")
+    }
+
+    /// `None` if its target has had load given back since the count of releases was `since`.
+    pub(super) fn decide_unless_freed(&self, demand: &Demand, now: Seconds, since: u64) -> Option<Decision> {
         let fleet = &self.state.fleet;
         for redo in 0..=MAX_REDOS {
             let picks = if redo < MAX_REDOS { fleet.loads.lock().picks } else { u64::MAX };
             let (prefill, last) = match self.consult(demand, now) {
                 Ok(asked) => asked,
-                Err(Shortage::Probing) => return Decision::Hold(Hold::FIRST),
-                Err(Shortage::Refused(refusal)) => return Decision::Refuse(refusal),
+                Err(Shortage::Probing) => return Some(Decision::Hold(Hold::FIRST)),
+                Err(Shortage::Refused(refusal)) => return Some(Decision::Refuse(refusal)),
             };
             let asked = || prefill.iter().chain([&last]);
             asked().filter_map(|asked| asked.error.as_ref()).for_each(|error| self.note_failure(error));
             match last.verdict {
                 Verdict::Go(_) | Verdict::Skip => {}
-                Verdict::Hold(order) => return Decision::Hold(Hold::of(order, prefill.as_ref(), &last)),
-                Verdict::Reject(refusal) => return Decision::Refuse(refusal),
+                Verdict::Hold(order) => return Some(Decision::Hold(Hold::of(order, prefill.as_ref(), &last))),
+                Verdict::Reject(refusal) => return Some(Decision::Refuse(refusal)),
                 Verdict::NoTarget => {
                     let message = "No worker that the routing policy allows for this request is up.";
-                    return Decision::Refuse(Refusal::unavailable("no_worker", message));
+                    return Some(Decision::Refuse(Refusal::unavailable("no_worker", message)));
                 }
             }
             let prefill_claim = prefill.as_ref().and_then(|asked| asked.claim(false));
             let main_claim = last.claim(prefill_claim.is_some());
+            let is_freed = |claim: &Claim| fleet.loads.lock().slots[claim.target.slot].last_release > since;
+            if since < u64::MAX && prefill_claim.iter().chain(&main_claim).any(is_freed) {
+                return None;
+            }
             if let Some([prefill, Some(main)]) = fleet.lease([prefill_claim, main_claim], picks, now) {
                 asked().for_each(Asked::remember);
-                return Decision::Go(Placement { prefill, main });
+                return Some(Decision::Go(Placement { prefill, main }));
             }
         }
         // Its target's slot has gone to another, so this version of the pool is out of date. The queue has the new one.
-        Decision::Hold(Hold::FIRST)
+        Some(Decision::Hold(Hold::FIRST))
     }
 
     /// Asks about each leg until one gives no target, and changes nothing. Gives the last leg and any before it.

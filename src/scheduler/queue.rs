@@ -19,6 +19,9 @@ const LANES: u64 = 256;
 /// Holds after which a pass gives up, shared out among the lanes.
 const HOLDS_PER_PASS: usize = 64;
 const ROTATED_PER_PASS: usize = 16;
+/// Room that comes free during a pass is left to the next, so that those already asked get it first. A waiter stands
+/// back only this often, lest a target that is always coming free starve it.
+const MAX_DEFERRALS: u8 = 8;
 /// A pass runs at least as often as a target prefills this many tokens.
 const TICK_TOKENS: f64 = 256.0;
 
@@ -45,6 +48,7 @@ struct Waiter {
     demand: Demand,
     since: Seconds,
     place: Option<Place>,
+    deferrals: u8,
     deliver: Deliver,
 }
 
@@ -100,7 +104,7 @@ impl Pool {
         queue.last_id += 1;
         if !queue.closed {
             queue.bytes += demand.request.body.text().len();
-            queue.waiters.insert(queue.last_id, Waiter { demand, since: now, place: None, deliver });
+            queue.waiters.insert(queue.last_id, Waiter { demand, since: now, place: None, deferrals: 0, deliver });
             queue.fresh.push_back(queue.last_id);
             self.state.fleet.waiting.store(queue.waiters.len(), Ordering::Relaxed);
             self.state.fleet.signal_change();
@@ -116,7 +120,11 @@ impl Pool {
             self.state.deliver(overdue, Err(Refusal::unavailable("queue_timeout", message)));
         }
 
-        self.state.fleet.loads.lock().slots.iter_mut().for_each(|load| load.held_tokens = 0.0);
+        let releases = {
+            let loads = &mut *self.state.fleet.loads.lock();
+            loads.slots.iter_mut().for_each(|load| load.held_tokens = 0.0);
+            loads.releases
+        };
         let fronts = queue.lock().fronts();
         let patience = (HOLDS_PER_PASS / fronts.len().max(1)).max(2);
         let mut next: BinaryHeap<_> =
@@ -124,7 +132,7 @@ impl Pool {
         let (mut held, mut decisions) = (Vec::new(), 0);
         while let Some(Reverse((order, id, lane, holds))) = next.pop() {
             decisions += 1;
-            let holds = holds + usize::from(self.ask_again(id, now, &mut held));
+            let holds = holds + usize::from(self.ask_again(id, now, releases, &mut held));
             if let Some((_, order, id)) = queue.lock().behind((lane, order, id)).filter(|_| holds < patience) {
                 next.push(Reverse((order, id, lane, holds)));
             }
@@ -132,7 +140,7 @@ impl Pool {
         let others = queue.lock().rotated_and_fresh(&held);
         decisions += others.len();
         for id in others {
-            self.ask_again(id, now, &mut held);
+            self.ask_again(id, now, releases, &mut held);
         }
         let holds = held.len();
         queue.lock().rearrange(held);
@@ -148,11 +156,15 @@ impl Pool {
     }
 
     /// Says whether it is held again. Its new place takes effect after the pass, so that none is asked twice.
-    fn ask_again(&self, id: u64, now: Seconds, held: &mut Vec<Place>) -> bool {
-        let Some(demand) = self.state.queue.lock().waiters.get(&id).map(|waiter| waiter.demand.clone()) else {
-            return false;
+    fn ask_again(&self, id: u64, now: Seconds, releases: u64, held: &mut Vec<Place>) -> bool {
+        let read = |waiter: &Waiter| (waiter.demand.clone(), waiter.deferrals);
+        let Some((demand, deferrals)) = self.state.queue.lock().waiters.get(&id).map(read) else { return false };
+        let since = if held.is_empty() || deferrals == MAX_DEFERRALS { u64::MAX } else { releases };
+        let Some(decision) = self.decide_unless_freed(&demand, now, since) else {
+            self.state.queue.lock().defer(id);
+            return true;
         };
-        match self.decide(&demand, now) {
+        match decision {
             Decision::Go(placement) => self.state.deliver(id, Ok(placement)),
             Decision::Refuse(refusal) => self.state.deliver(id, Err(refusal)),
             Decision::Hold(Hold { order, likeness, wish }) => {
@@ -203,6 +215,12 @@ impl PoolState {
 impl Queue {
     fn oldest_before(&self, deadline: Seconds) -> Option<u64> {
         self.waiters.first_key_value().filter(|(_, waiter)| waiter.since < deadline).map(|(id, _)| *id)
+    }
+
+    fn defer(&mut self, id: u64) {
+        let Some(waiter) = self.waiters.get_mut(&id) else { return };
+        waiter.deferrals += 1;
+        self.fresh.extend(waiter.place.is_none().then_some(id));
     }
 
     fn fronts(&self) -> Vec<Place> {

@@ -162,12 +162,15 @@ async fn ordinary_nesting_compiles_in_any_build() {
 #[tokio::test]
 async fn held_requests_go_lowest_order_first_and_may_leave() {
     let engine = Engine::generic().start().await;
-    let gateway = Gateway::scripted(ONE_AT_A_TIME, &[&engine], "").await;
+    let script = ONE_AT_A_TIME.replace("let best", r#"if req.max_tokens == 7 { return reject(418, "no"); } let best"#);
+    let gateway = Gateway::scripted(&script, &[&engine], "").await;
     let (mut call, _stream) = engine.streaming(gateway.streamed_chat()).await;
     let [leaving, waiting @ ..] = [0, 3, 1, 4, 2].map(|order| ordered(&gateway, order).spawn());
     gateway.queues(5).await;
     leaving.abort();
     gateway.queues(4).await;
+    // Newcomers are first asked as they came, so once this one is answered all the others have given their orders.
+    gateway.post(CHAT, json!({"max_tokens": 7})).send().await.refused(418, "no");
     call.finish().await;
     for reply in waiting {
         reply.await.unwrap().ok();

@@ -128,6 +128,20 @@ fn waiters_go_lowest_order_first_and_no_arrival_overtakes_them() {
 }
 
 #[test]
+fn room_that_comes_free_during_a_pass_goes_to_the_lowest_order() {
+    let (pool, (sender, outcomes)) =
+        (pool(&policy(ONE_AT_A_TIME), &[(1, None, 1)], &PoolState::default()), mpsc::channel());
+    let running = place(&pool, json!({}), 0.0);
+    let join = |order: i32| wait(&pool, demand(&pool, json!({"max_tokens": order}), 0.0), order, &sender);
+    // This one is refused for its rank, between the other two.
+    let refused = demand(&pool, json!({"routed_dp_rank": 9}), 0.0);
+    let _tickets = [join(1), pool.wait(refused, 0.0, Box::new(move |_| drop(running))), join(2)];
+    pool.pass(0.0);
+    pool.pass(0.0);
+    assert_eq!(outcomes.try_recv().unwrap().0, 1);
+}
+
+#[test]
 fn thousands_waiting_for_a_busy_rank_do_not_block_another() {
     let (pool, (sender, outcomes)) =
         (pool(&policy(ONE_AT_A_TIME), &[(1, None, 2)], &PoolState::default()), mpsc::channel());
