@@ -9,7 +9,8 @@ use bytes::Bytes;
 use http::{HeaderMap, Method};
 use serde_json::{Value, json};
 use shunter::config::{Config, Connector, Engine, Files, PoolConfig, Role, WorkerConfig};
-use shunter::engine::{Plan, hygiene};
+use shunter::engine::plan::Plan;
+use shunter::engine::sanitize;
 use shunter::fleet::{Job, PrefixIndex, Worker};
 use shunter::policy::Policy;
 use shunter::request::route::CHAT;
@@ -122,7 +123,7 @@ fn compare_with_round_trip(name: &str, route: &'static Route, body: &Bytes) {
     let ours = time(|| {
         let request = parse();
         let plan = Plan::new(&request, true, Connector::Nixl, Some(&pool.targets[0]), &pool.targets[1]).unwrap();
-        black_box(plan.main.edits.apply(&request.body, |name| hygiene::strips_field(name, true)));
+        black_box(plan.main.edits.apply(&request.body, |name| sanitize::strips_field(name, true)));
     });
     let round_trip = time(|| {
         let mut value: Value = serde_json::from_slice(body).unwrap();
@@ -155,7 +156,7 @@ fn decision(policy: &str, targets: usize) -> f64 {
         pool.state.fleet.loads.lock().slots[target.slot].outside.requests = fastrand::u8(1..40).into();
     }
     let mut chats = chats.iter().cycle();
-    time(|| assert!(matches!(pool.decide(&pool.demand(chats.next().unwrap().clone(), 0.0), 0.0), Decision::Go(_))))
+    time(|| assert!(matches!(pool.decide(&pool.routing(chats.next().unwrap().clone(), 0.0), 0.0), Decision::Go(_))))
 }
 
 /// Requests a second, all in one pool of 64 targets.
@@ -167,7 +168,7 @@ fn throughput(threads: usize, bytes: usize) -> f64 {
         let in_time = bodies.iter().cycle().take_while(|_| start.elapsed().as_secs() < 1);
         let decide = |body: &Bytes| {
             let request = Request::parse(CHAT, HeaderMap::new(), body.clone(), None).unwrap();
-            pool.submit(&pool.demand(request.into(), 0.0), 0.0)
+            pool.submit(&pool.routing(request.into(), 0.0), 0.0)
         };
         in_time.filter_map(decide).count() as f64
     };
@@ -194,7 +195,7 @@ fn queue_pass(waiters: usize) -> f64 {
         .slots
         .iter_mut()
         .for_each(|load| load.backlog.push(Job { id: 0, tokens: 1e6, visible: true }, 0.0, 1.0));
-    let wait = |chat: &Arc<Request>| pool.wait(pool.demand(chat.clone(), 0.0), 0.0, Box::new(|_| unreachable!()));
+    let wait = |chat: &Arc<Request>| pool.wait(pool.routing(chat.clone(), 0.0), 0.0, Box::new(|_| unreachable!()));
     let _tickets: Vec<_> = chats.iter().cycle().take(waiters).map(wait).collect();
     pool.pass(0.0);
     time(|| pool.pass(0.0))

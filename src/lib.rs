@@ -13,17 +13,15 @@ pub mod events;
 #[deny(clippy::disallowed_methods)]
 pub mod fleet;
 pub mod json;
-pub mod metrics;
+pub mod observe;
+pub mod pipeline;
 #[deny(clippy::disallowed_methods)]
 pub mod policy;
-pub mod proxy;
-pub mod recent;
 pub mod replicas;
 pub mod request;
 #[deny(clippy::disallowed_methods)]
 pub mod scheduler;
 pub mod server;
-pub mod sim;
-pub mod telemetry;
 mod throttle;
 pub mod upstream;
+pub mod workbench;

@@ -3,7 +3,7 @@
 
 use bytes::BytesMut;
 use shunter::engine::sglang::{PromptLogprobs, failure_within};
-use shunter::proxy::Watcher;
+use shunter::pipeline::Watcher;
 use shunter::request::Kind;
 use shunter::upstream::Framing;
 

@@ -2,7 +2,7 @@
 #![no_main]
 
 use serde::de::IgnoredAny;
-use shunter::engine::hygiene::strips_field;
+use shunter::engine::sanitize::strips_field;
 use shunter::json::{Edits, MAX_DEPTH, Object};
 use shunter::request::{Request, Route};
 

@@ -45,7 +45,7 @@ pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Ex
     let ServedPool { pool, models, .. } = &**snapshot.pool_for(request.model.as_deref())?;
     snapshot.settings.tokenizer(pool).inspect(|tokenizer| tokenizer.read(&request, models));
     let now = clock::now();
-    Ok(pool.explain(&pool.demand(request.into(), now), now))
+    Ok(pool.explain(&pool.routing(request.into(), now), now))
 }
 
 fn route(path: &str) -> Result<&'static Route, Refusal> {

@@ -8,14 +8,14 @@ use http::{HeaderMap, StatusCode};
 use subtle::ConstantTimeEq;
 
 use crate::error::Refusal;
-use crate::proxy::bearer;
+use crate::pipeline::bearer;
 
 pub fn check(headers: &HeaderMap, token: Option<&str>) -> Result<(), Refusal> {
     let forbidden = |message| Err(Refusal::new(StatusCode::FORBIDDEN, "forbidden", message));
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host = text(HOST.as_str());
     let is_foreign_origin =
-        text(ORIGIN.as_str()).is_some_and(|origin| origin.split_once("://").map(|parts| parts.1) != host);
+        text(ORIGIN.as_str()).is_some_and(|source| source.split_once("://").map(|parts| parts.1) != host);
     if is_foreign_origin || matches!(text("sec-fetch-site"), Some("cross-site" | "same-site")) {
         return forbidden("A page from another origin cannot use the admin listener.");
     }

@@ -13,7 +13,7 @@ use crate::config::Files;
 use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::error::Diagnostic;
 use crate::fleet::Target;
-use crate::recent::Ended;
+use crate::observe::Ended;
 
 /// The lines shown on each side of a mistake.
 const CONTEXT: usize = 2;

@@ -25,7 +25,7 @@ use self::live::Live;
 use self::status::Status;
 use crate::control::Gateway;
 use crate::error::Refusal;
-use crate::proxy::check_size;
+use crate::pipeline::check_size;
 
 pub struct Admin {
     gateway: Arc<Gateway>,

@@ -9,8 +9,8 @@ use crate::clock::{self, Seconds};
 use crate::config::Engine;
 use crate::control::{Gateway, Reloads, ServedPool, Snapshot};
 use crate::error::Diagnostic;
-use crate::fleet::{self, Fleet, Standing, Target, Totals};
-use crate::proxy;
+use crate::fleet::{self, Fleet, OutlierState, Target, Totals};
+use crate::pipeline;
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -94,8 +94,8 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: now,
             stopping: gateway.stopping.load(Ordering::Relaxed),
-            open_requests: proxy::open_requests(),
-            buffered_bytes: proxy::buffered_bytes(),
+            open_requests: pipeline::open_requests(),
+            buffered_bytes: pipeline::buffered_bytes(),
             reloads: gateway.reloads.lock().clone(),
             needs_restart: snapshot.settings.needs_restart,
             pools: snapshot.pools.iter().map(|served| PoolStatus::of(gateway, served, now)).collect(),
@@ -106,7 +106,7 @@ impl Status {
 impl PoolStatus {
     fn of(gateway: &Gateway, ServedPool { pool, models, discovery_errors, .. }: &ServedPool, now: Seconds) -> Self {
         let (fleet, errors) = (&pool.state.fleet, &pool.state.script_errors);
-        let (prefix_blocks, last_script_error) = (fleet.index.lock().entries(), errors.last.lock().clone());
+        let (prefix_blocks, last_script_error) = (fleet.prefix_blocks(), errors.last.lock().clone());
         let gateways = gateway.replicas.gateways(&pool.name);
         Self {
             name: pool.name.to_string(),
@@ -132,23 +132,21 @@ impl PoolStatus {
 impl TargetStatus {
     fn of(target: &Target, fleet: &Fleet, is_cut_off: bool, now: Seconds) -> Self {
         let worker = &target.worker;
-        // Requests wait for the lock, so whatever allocates comes first.
         let (url, role, engine) = (worker.url().into(), worker.role.name().into(), worker.engine.name().into());
         let labels = worker.config.labels.clone();
         let cause = if let fleet::Status::Down(cause) = &worker.status { Some(cause.clone()) } else { None };
 
-        let loads = fleet.loads.lock();
-        let load = &loads.slots[target.slot];
+        let load = fleet.load(target, now);
         // What an engine last reported says nothing once it is down.
-        let outside = if worker.status == fleet::Status::Up { load.outside.requests } else { 0.0 };
+        let outside = if worker.status == fleet::Status::Up { load.outside.unwrap_or(0.0) } else { 0.0 };
         // SGLang's prefill answers only once it has handed the cache over.
         let unfetched = if worker.engine == Engine::Vllm { load.unfetched } else { 0 };
         // Until its load is first read, it may be serving anyone, such as the process that this one took over from.
-        let is_counted = cause.is_some() || load.outside.at > 0.0;
+        let is_counted = cause.is_some() || load.outside.is_some();
         // Where the engine gives no figures, only the store tells of the replicas' requests.
         let is_blind = is_cut_off && (cause.is_some() || worker.engine == Engine::Openai);
-        let is_idle = is_counted && !is_blind && load.inflight + unfetched == 0 && outside == 0.0;
-        let is_up = worker.status == fleet::Status::Up && load.standing(now) != Standing::Ejected;
+        let is_idle = is_counted && !is_blind && load.own + load.mirrored + unfetched == 0 && outside == 0.0;
+        let is_up = worker.status == fleet::Status::Up && load.outlier_state != OutlierState::Ejected;
         let state = match worker.status {
             _ if worker.config.drain && is_idle => State::Drained,
             _ if worker.config.drain => State::Draining,
@@ -166,12 +164,12 @@ impl TargetStatus {
             state,
             is_up,
             cause,
-            inflight: load.inflight - load.mirrored,
+            inflight: load.own,
             outside: outside + f64::from(load.mirrored),
             unfetched,
-            queued_tokens: loads.queued_tokens(load, now).round(),
-            kv_usage: load.reading.kv_usage,
-            prefill_rate: loads.rate(load).round(),
+            queued_tokens: load.queued_tokens.round(),
+            kv_usage: load.kv_usage,
+            prefill_rate: load.prefill_rate.round(),
             totals: load.totals,
         }
     }

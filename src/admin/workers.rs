@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use twox_hash::XxHash3_64;
 
+use crate::clock;
 use crate::config::{Role, WorkerConfig, WorkerUrl};
 use crate::control::{Gateway, ServedPool};
 use crate::error::{Refusal, excerpt};
@@ -159,7 +160,10 @@ fn list(pools: &[&ServedPool]) -> Value {
 }
 
 fn describe(ServedPool { pool, .. }: &ServedPool, worker: &Worker) -> Value {
-    let inflight = |slot: usize| pool.state.fleet.loads.lock().slots[slot].inflight;
+    let inflight = |target| {
+        let load = pool.state.fleet.load(target, clock::now());
+        load.own + load.mirrored
+    };
     let labels = &worker.config.labels;
     json!({
         "id": worker_id(&pool.name, &worker.config.url),
@@ -169,7 +173,7 @@ fn describe(ServedPool { pool, .. }: &ServedPool, worker: &Worker) -> Value {
         "worker_type": worker.role,
         "bootstrap_port": (worker.role == Role::Prefill).then_some(worker.bootstrap_port),
         "is_healthy": worker.takes_work(),
-        "load": pool.targets_of(worker.url()).iter().map(|target| inflight(target.slot)).sum::<u32>(),
+        "load": pool.targets_of(worker.url()).iter().map(inflight).sum::<u32>(),
         "priority": labels.get("priority").and_then(|text| text.parse().ok()).unwrap_or(50_u32),
         "cost": labels.get("cost").and_then(|text| text.parse().ok()).unwrap_or(1.0),
         "connection_mode": "Http",

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::terminal::print;
 use crate::config::{Config, Files, PoolConfig};
-use crate::control::Origin;
+use crate::control::ConfigSource;
 use crate::policy::Policy;
 use crate::scheduler::try_out;
 
@@ -20,7 +20,7 @@ pub fn run(Options { file }: &Options) -> Result<()> {
         let policy = Policy::load(&file.to_string_lossy(), &pool.params, &mut Files::default())?;
         try_out(&policy.into(), &Config::default(), &pool)?;
     } else {
-        Origin { file: Some(file.clone()), ..Origin::default() }.load(None).1?;
+        ConfigSource { file: Some(file.clone()), ..ConfigSource::default() }.load(None).1?;
     }
     print(&format!("{}: ok", file.display())).map(drop)
 }

@@ -3,11 +3,11 @@ use std::net::SocketAddr;
 use anyhow::Result;
 
 use crate::config::{Config, PoolConfig, WorkerConfig, parse_address};
-use crate::control::Origin;
+use crate::control::ConfigSource;
 use crate::policy::SHIPPED;
 use crate::server::{self, Addresses};
-use crate::sim::live::{MODEL, SimulatedWorker};
-use crate::sim::{Hardware, traffic};
+use crate::workbench::live::{MODEL, SimulatedWorker};
+use crate::workbench::{Hardware, traffic};
 
 /// Each worker's `gpu` label, and how fast it prefills.
 const FLEET: [(&str, u32); 4] = [("h200", 16_000), ("h200", 16_000), ("h100", 11_000), ("h100", 11_000)];
@@ -49,7 +49,7 @@ pub fn run(Options { listen, admin, policy, traffic }: Options) -> Result<()> {
     let pool = PoolConfig { policy: policy.clone(), workers, ..PoolConfig::default() };
     let flags = Config { pools: [("simulated".into(), pool)].into(), ..Config::default() };
 
-    server::run(Origin { file: None, flags, listen, admin }, |addresses| {
+    server::run(ConfigSource { file: None, flags, listen, admin }, |addresses| {
         if traffic {
             let _within = fleet.enter();
             traffic::start(addresses.listen.into());

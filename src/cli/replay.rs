@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use super::terminal::{print, table};
 use crate::config::Files;
 use crate::policy::Policy;
-use crate::sim::replay::{self, Layout};
-use crate::sim::trace::{self, Arrival};
-use crate::sim::{Figures, plot};
+use crate::workbench::replay::{self, Layout};
+use crate::workbench::trace::{self, Arrival};
+use crate::workbench::{Figures, plot};
 
 /// Ten times the largest pool that one gateway can decide for.
 const MAX_RANKS: u32 = 100_000;

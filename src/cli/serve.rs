@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::config::{Config, Connector, Engine, PoolConfig, Role, Secret, WorkerConfig, WorkerUrl, parse_address};
-use crate::control::Origin;
+use crate::control::ConfigSource;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true).multiple(true).args(["config", "worker", "prefill"]))]
@@ -50,7 +50,7 @@ struct Fleet {
 
 pub fn run(Options { config, listen, admin, fleet }: Options) -> Result<()> {
     let flags = Config { pools: [("default".into(), fleet.into_pool())].into(), ..Config::default() };
-    crate::server::run(Origin { file: config, flags, listen, admin }, |_| {})
+    crate::server::run(ConfigSource { file: config, flags, listen, admin }, |_| {})
 }
 
 impl Fleet {

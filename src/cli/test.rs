@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::terminal::{inert, print};
 use crate::config::{Files, Source};
-use crate::sim::cases::Table;
+use crate::workbench::cases::Table;
 
 const SUFFIX: &str = ".test.toml";
 

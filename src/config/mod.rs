@@ -20,7 +20,7 @@ use serde::Deserialize;
 
 pub use discovery::{Kubernetes, PodPort, Pods};
 pub use files::Files;
-pub use parse::{Mistake, Source};
+pub use parse::{ConfigError, Source};
 pub use pool::{CacheEvents, Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
 pub use replicas::Replicas;
 pub use secret::{Secret, Secrets};
@@ -87,6 +87,11 @@ pub struct TenantConfig {
     pub trusted: bool,
     /// Requests past this many at once get 429.
     pub max_concurrent: Option<usize>,
+    /// Its part of a fleet that is full, against the other tenants' shares. 1 if omitted.
+    #[serde(default, deserialize_with = "values::share")]
+    pub share: Option<f64>,
+    /// Tenants of one group share the engines' caches. Otherwise none do.
+    pub cache_group: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

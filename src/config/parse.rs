@@ -15,13 +15,13 @@ pub struct Source {
 }
 
 /// Something wrong with a value that parsed.
-pub struct Mistake {
+pub struct ConfigError {
     /// The keys and array indexes that lead to it.
     path: Vec<String>,
     message: String,
 }
 
-impl Mistake {
+impl ConfigError {
     pub fn new(path: &[&str], message: impl ToString) -> Self {
         Self { path: path.iter().map(|key| (*key).to_owned()).collect(), message: message.to_string() }
     }
@@ -47,12 +47,12 @@ impl Source {
         })
     }
 
-    pub fn locate(&self, mistake: Mistake) -> Diagnostic {
-        let diagnostic = Diagnostic::new(&self.name, mistake.message);
+    pub fn locate(&self, config_error: ConfigError) -> Diagnostic {
+        let diagnostic = Diagnostic::new(&self.name, config_error.message);
         let Some(root) = DeTable::parse(&self.text).ok().filter(|_| !self.text.is_empty()) else { return diagnostic };
         let root = DeValue::Table(root.into_inner());
         let (mut value, mut offset) = (&root, 0);
-        for key in &mistake.path {
+        for key in &config_error.path {
             let by_index = || value.get(key.parse::<usize>().ok()?);
             let Some(inner) = value.get(key.as_str()).or_else(by_index) else { break };
             (value, offset) = (inner.get_ref(), inner.span().start);

@@ -40,7 +40,7 @@ impl Secret {
     }
 
     fn read(&self, files: &mut Files, most_words: usize) -> Result<Vec<String>, String> {
-        let (origin, text) = match self {
+        let (source, text) = match self {
             Self::Text(text) => ("the text".into(), text.clone()),
             Self::File { file } => (file.display().to_string(), files.read(file).map_err(|error| error.to_string())?),
             Self::Env { env } => {
@@ -52,11 +52,11 @@ impl Secret {
         for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
             let words = Vec::from_iter(line.split_whitespace().take_while(|word| !word.starts_with('#')));
             if words.len() > most_words || !words.concat().bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(format!("line {number} of {origin} is not one key of visible ASCII characters"));
+                return Err(format!("line {number} of {source} is not one key of visible ASCII characters"));
             }
             keys.extend((!words.is_empty()).then(|| words.join(" ")));
         }
-        if keys.is_empty() { Err(format!("{origin} holds no key")) } else { Ok(keys) }
+        if keys.is_empty() { Err(format!("{source} holds no key")) } else { Ok(keys) }
     }
 }
 

@@ -2,41 +2,41 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Config, Engine, Mistake, PoolConfig, Role};
+use super::{Config, ConfigError, Engine, PoolConfig, Role};
 
 impl Config {
-    pub fn validate(&self) -> Result<(), Mistake> {
+    pub fn validate(&self) -> Result<(), ConfigError> {
         if self.pools.is_empty() {
-            return Err(Mistake::new(&["pools"], "there is no pool; add a [pools.NAME] table with its workers"));
+            return Err(ConfigError::new(&["pools"], "there is no pool; add a [pools.NAME] table with its workers"));
         }
         // Metrics keep the empty name for requests that reach no pool.
         if self.pools.contains_key("") {
-            return Err(Mistake::new(&["pools", ""], "a pool needs a name"));
+            return Err(ConfigError::new(&["pools", ""], "a pool needs a name"));
         }
         if !(0.0..=10.0).contains(&self.retries.budget) {
-            return Err(Mistake::new(&["retries", "budget"], "the budget is between 0 and 10"));
+            return Err(ConfigError::new(&["retries", "budget"], "the budget is between 0 and 10"));
         }
         if self.limits.body.bytes() > self.limits.buffered.bytes() {
-            return Err(Mistake::new(&["limits"], format!("`body` is over `buffered` ({})", self.limits.buffered)));
+            return Err(ConfigError::new(&["limits"], format!("`body` is over `buffered` ({})", self.limits.buffered)));
         }
         if self.kubernetes.token.is_some() && self.kubernetes.url.as_ref().is_some_and(|url| !url.is_tls()) {
-            return Err(Mistake::new(&["kubernetes", "url"], "a token is only sent over https"));
+            return Err(ConfigError::new(&["kubernetes", "url"], "a token is only sent over https"));
         }
         let mut owners = HashMap::new();
         for (name, pool) in &self.pools {
-            let mistake = |key, message| Mistake::new(&["pools", name, key], message);
+            let config_error = |key, message| ConfigError::new(&["pools", name, key], message);
             let models = pool.models.iter().map(|model| ("models", format!("the model `{model}`")));
             let paths = pool.passthrough.iter().map(|path| ("passthrough", format!("the path `{path}`")));
             for (key, claim) in models.chain(paths).chain(pool.default.then(|| ("default", "`default`".into()))) {
                 if let Some(other) = owners.insert(claim.clone(), name).filter(|other| *other != name) {
-                    return Err(mistake(key, format!("{claim} already belongs to pool `{other}`")));
+                    return Err(config_error(key, format!("{claim} already belongs to pool `{other}`")));
                 }
             }
             let exposed = self.tenants.is_empty() && !self.server.listen.ip().is_loopback();
             if exposed && pool.api_key.is_some() && !pool.allow_anonymous {
                 let message =
                     "anyone who reaches the gateway could use this key; add a tenant, or set `allow_anonymous`";
-                return Err(mistake("api_key", message.into()));
+                return Err(config_error("api_key", message.into()));
             }
             pool.validate(name)?;
         }
@@ -45,36 +45,36 @@ impl Config {
 }
 
 impl PoolConfig {
-    fn validate(&self, name: &str) -> Result<(), Mistake> {
-        let mistake = |key, message: &str| Err(Mistake::new(&["pools", name, key], message));
+    fn validate(&self, name: &str) -> Result<(), ConfigError> {
+        let config_error = |key, message: &str| Err(ConfigError::new(&["pools", name, key], message));
         let listed = self.workers.iter().chain(&self.dns).map(|worker| worker.role);
         let roles = listed.chain(self.kubernetes.iter().map(|pods| pods.role));
         let roles: Vec<_> = roles.chain(self.registration.then_some(None)).collect();
         let has = |role| roles.contains(&Some(role));
         if roles.is_empty() {
             let remedy = "give it `workers`, `dns`, `kubernetes` or `registration`";
-            return mistake("workers", &format!("pool `{name}` has no workers; {remedy}"));
+            return config_error("workers", &format!("pool `{name}` has no workers; {remedy}"));
         }
         if !roles.contains(&None) && has(Role::Prefill) != has(Role::Decode) {
-            return mistake("workers", "prefill and decode workers only serve together; this pool has one kind");
+            return config_error("workers", "prefill and decode workers only serve together; this pool has one kind");
         }
         if self.engine == Some(Engine::Openai) && (has(Role::Prefill) || has(Role::Decode)) {
-            return mistake("engine", "prefill and decode workers need the engine `sglang` or `vllm`");
+            return config_error("engine", "prefill and decode workers need the engine `sglang` or `vllm`");
         }
         if self.connector.is_some() && self.engine.is_some_and(|engine| engine != Engine::Vllm) {
-            return mistake("connector", "only vLLM has a connector");
+            return config_error("connector", "only vLLM has a connector");
         }
         if self.passthrough.iter().any(|path| !path.starts_with('/') || path.contains(['*', '?'])) {
-            return mistake("passthrough", "expected exact paths, such as \"/v1/audio/transcriptions\"");
+            return config_error("passthrough", "expected exact paths, such as \"/v1/audio/transcriptions\"");
         }
         if self.kubernetes.iter().any(|pods| pods.selector.trim().is_empty()) {
-            return mistake("kubernetes", "an empty selector would make a worker of every pod");
+            return config_error("kubernetes", "an empty selector would make a worker of every pod");
         }
         for (key, workers) in [("workers", &self.workers), ("dns", &self.dns)] {
             let mut urls = HashSet::new();
             if let Some(index) = workers.iter().position(|worker| !urls.insert(&worker.url)) {
                 let message = format!("{} is listed twice", workers[index].url);
-                return Err(Mistake::new(&["pools", name, key, &index.to_string(), "url"], message));
+                return Err(ConfigError::new(&["pools", name, key, &index.to_string(), "url"], message));
             }
         }
         Ok(())

@@ -171,6 +171,11 @@ pub(super) fn weight<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>,
     weight.map(Some).ok_or_else(|| D::Error::custom("a weight is 0 or more"))
 }
 
+pub(super) fn share<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    let share = Some(f64::deserialize(input)?).filter(|share| share.is_normal() && *share > 0.0);
+    share.map(Some).ok_or_else(|| D::Error::custom("a share is a number above 0"))
+}
+
 /// Lets people write `vLLM` and `SGLang` as those projects do.
 pub(super) fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Result<Option<T>, D::Error> {
     T::deserialize(String::deserialize(input)?.to_lowercase().into_deserializer()).map(Some)

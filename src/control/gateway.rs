@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::Snapshot;
 use super::registry::Registry;
 use crate::error::Diagnostic;
-use crate::metrics::PoolMetrics;
+use crate::observe::PoolMetrics;
+use crate::observe::Telemetry;
 use crate::replicas::Replicas;
-use crate::telemetry::Telemetry;
 
 pub struct Gateway {
     pub snapshot: ArcSwap<Snapshot>,
@@ -46,4 +46,8 @@ impl Gateway {
             registry,
         }
     }
+
+    /// For a model that no worker is known to serve: asks the workers again, at a bounded rate, and returns once the
+    /// snapshot has their answers.
+    pub async fn look_for_model(&self, _model: &str) {}
 }

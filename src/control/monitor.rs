@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::probe::{Excuse, Probe};
+use super::probe::{Probe, ProbeError};
 use super::{Gateway, Snapshot};
 use crate::clock::{self, Seconds};
 use crate::config::{Connector, Engine, Health, PoolConfig, Role, WorkerConfig, WorkerUrl};
 use crate::events::Subscription;
-use crate::fleet::{Description, Fleet, Outside, Reading, Report, Status, Target, Worker};
+use crate::fleet::{Description, Fleet, Report, Status, Target, Worker};
 use crate::upstream::{self, Endpoint};
 
 /// Workers can be resized and can load adapters while running.
@@ -63,7 +63,7 @@ impl Monitor {
                 route: "",
                 started: None,
                 misses: 0,
-                rebuffs: 0,
+                consecutive_429s: 0,
             };
             AbortOnDropHandle::new(tokio::spawn(checker.run(gateway.clone())))
         });
@@ -116,7 +116,7 @@ struct Checker {
     started: Option<f64>,
     misses: u32,
     /// Checks in a row that a 429 has ended.
-    rebuffs: u32,
+    consecutive_429s: u32,
 }
 
 impl Checker {
@@ -148,7 +148,7 @@ impl Checker {
         let known = self.described.filter(|(_, engine)| *engine == stated);
         if known.is_none_or(|(at, _)| clock::now() - at > DESCRIBE_EVERY) {
             // A worker that keeps limiting our questions serves with what it does tell.
-            let probe = Probe { is_lenient: self.rebuffs >= round.rules.down_after.get(), ..probe.clone() };
+            let probe = Probe { is_lenient: self.consecutive_429s >= round.rules.down_after.get(), ..probe.clone() };
             match probe.describe(stated).await {
                 Ok((mut description, route)) => {
                     report.description.iter().for_each(|former| carry_over(former, &mut description));
@@ -177,7 +177,8 @@ impl Checker {
     }
 
     fn judge(&mut self, outcome: Result<()>, rules: &Health, report: &mut Report) {
-        self.rebuffs = if outcome.as_ref().is_err_and(is_busy) { self.rebuffs.saturating_add(1) } else { 0 };
+        self.consecutive_429s =
+            if outcome.as_ref().is_err_and(is_busy) { self.consecutive_429s.saturating_add(1) } else { 0 };
         let Err(error) = outcome else {
             report.epoch += u32::from(report.status != Status::Up);
             (report.status, self.misses) = (Status::Up, 0);
@@ -223,27 +224,22 @@ fn carry_over(former: &Description, description: &mut Description) {
 
 /// Reconciles the engine's figures with ours, and gives its start time. With no figures, outside load lapses.
 async fn read_load(Round { probe, fleet, targets, .. }: &Round, engine: Engine) -> Option<f64> {
-    let marks: Vec<_> = targets.iter().map(|target| fleet.loads.lock().slots[target.slot].mark()).collect();
+    let marks: Vec<_> = targets.iter().map(|target| fleet.mark(target)).collect();
     let readings = probe.readings(engine).await.unwrap_or_default();
     let by_local: Vec<_> = readings.by_rank.values().copied().collect();
-    let (now, loads) = (clock::now(), &mut fleet.loads.lock());
     for (target, mark) in targets.iter().zip(marks) {
-        let load = &mut loads.slots[target.slot];
-        match by_local.get(usize::from(target.local)).filter(|_| by_local.len() >= targets.len()) {
-            _ if load.id != target.id => {}
-            Some(reading) => load.reconcile(mark, *reading, now),
-            None => (load.reading, load.outside) = (Reading::default(), Outside { at: now, ..Outside::default() }),
-        }
+        let reading = by_local.get(usize::from(target.local)).filter(|_| by_local.len() >= targets.len());
+        fleet.reconcile(target, mark, reading.copied(), clock::now());
     }
     readings.started
 }
 
 fn is_busy(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Excuse::Busy))
+    matches!(error.downcast_ref(), Some(ProbeError::Busy))
 }
 
 /// Whether the worker is surely down, rather than slow or unlucky.
 fn is_definite(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Excuse::Unwell(_)))
+    matches!(error.downcast_ref(), Some(ProbeError::Unwell(_)))
         || matches!(error.downcast_ref(), Some(upstream::Error::Connect(upstream::REFUSED)))
 }

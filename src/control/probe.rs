@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::StatusCode;
 use serde_json::Value;
 
-use self::Excuse::{Busy, Unwell};
+use self::ProbeError::{Busy, Unwell};
 use super::readings::{self, Readings};
 use crate::config::{Engine, Role};
 use crate::fleet::{Description, ModelCard};
@@ -29,13 +29,13 @@ pub struct Probe {
 
 /// Why a question got no answer, where the worker has said so itself.
 #[derive(Debug)]
-pub enum Excuse {
+pub enum ProbeError {
     Unwell(String),
     /// It is alive, and limits how often it is asked.
     Busy,
 }
 
-impl std::fmt::Display for Excuse {
+impl std::fmt::Display for ProbeError {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(match self {
             Self::Unwell(cause) => cause,
@@ -44,7 +44,7 @@ impl std::fmt::Display for Excuse {
     }
 }
 
-impl std::error::Error for Excuse {}
+impl std::error::Error for ProbeError {}
 
 impl Probe {
     /// What the worker is, and the route that tells of its health.

@@ -11,7 +11,7 @@ use super::monitor::Monitor;
 use super::watch::{Loaded, Look};
 use super::{Gateway, ServedPool, Settings, Snapshot, queue, snapshot};
 use crate::config::{WorkerConfig, WorkerUrl};
-use crate::metrics::PoolMetrics;
+use crate::observe::PoolMetrics;
 use crate::scheduler::Pool;
 use crate::upstream::Dialer;
 
@@ -92,7 +92,7 @@ impl Publisher {
         }
         for (served, (name, tasks)) in snapshot.pools.iter().zip(&mut self.tasks) {
             tasks.monitors.values_mut().for_each(|monitor| monitor.ensure_started(&self.gateway, name, &self.changed));
-            served.pool.state.fleet.signal_change();
+            served.pool.state.wake();
             if former.pool(name).is_none() {
                 tokio::spawn(queue::run(self.gateway.clone(), name.clone(), served.pool.state.clone()));
             }

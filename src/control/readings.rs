@@ -28,6 +28,7 @@ pub fn sglang(answer: &Value) -> Readings {
             waiting_tokens: number("num_waiting_uncached_tokens")
                 .map(|tokens| tokens + number("num_unreceived_uncached_tokens").unwrap_or(0.0)),
             kv_usage: number("token_usage").unwrap_or(0.0),
+            progress: number("num_used_tokens"),
         };
         (load["dp_rank"].as_u64().unwrap_or(0) as u32, reading)
     };

@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicUsize;
 use rustls::sign::CertifiedKey;
 
 use super::tls;
-use crate::config::{Config, Files, Kubernetes, Mistake, Secret};
+use crate::config::{Config, ConfigError, Files, Kubernetes, Secret};
 use crate::events::Tokenizer;
+use crate::observe::Destinations;
 use crate::policy::Policy;
 use crate::replicas::Store;
 use crate::scheduler::Pool;
-use crate::telemetry::Destinations;
 use crate::upstream::Authorities;
 
 pub const ADMIN_TOKEN_VARIABLE: &str = "SHUNTER_ADMIN_TOKEN";
@@ -58,28 +58,31 @@ impl Settings {
         needs_restart: bool,
         files: &mut Files,
         running: Option<&Self>,
-    ) -> Result<Self, Mistake> {
+    ) -> Result<Self, ConfigError> {
         let (mut worker_keys, mut tokenizers) = (BTreeMap::new(), BTreeMap::new());
         for (name, pool) in &config.pools {
             if let Some(secret) = &pool.api_key {
-                let key = secret.read_one(files).map_err(Mistake::at(&["pools", name, "api_key"]))?;
+                let key = secret.read_one(files).map_err(ConfigError::at(&["pools", name, "api_key"]))?;
                 worker_keys.insert(name.clone(), key.into());
             }
             if let Some(stated) = &pool.cache_events {
                 let running = running.and_then(|running| running.tokenizers.get(name)).map(Arc::as_ref);
-                let tokenizer =
-                    Tokenizer::load(stated, files, running).map_err(Mistake::at(&["pools", name, "cache_events"]))?;
+                let tokenizer = Tokenizer::load(stated, files, running).map_err(ConfigError::at(&[
+                    "pools",
+                    name,
+                    "cache_events",
+                ]))?;
                 tokenizers.insert(name.clone(), tokenizer.into());
             }
         }
         let certificate = config.server.tls.as_ref().map(|stated| tls::certificate(stated, files));
         let worker_ca = config.server.worker_ca.as_ref().map(|path| tls::authorities(path, files));
-        let worker_ca = worker_ca.transpose().map_err(Mistake::at(&["server", "worker_ca"]))?;
+        let worker_ca = worker_ca.transpose().map_err(ConfigError::at(&["server", "worker_ca"]))?;
         let store = config.replicas.as_ref().map(|replicas| Store::read(replicas, files));
         Ok(Self {
             admin_token: admin_token(&config, files)?,
-            certificate: certificate.transpose().map_err(Mistake::at(&["server", "tls"]))?,
-            store: store.transpose().map_err(Mistake::at(&["replicas", "store"]))?,
+            certificate: certificate.transpose().map_err(ConfigError::at(&["server", "tls"]))?,
+            store: store.transpose().map_err(ConfigError::at(&["replicas", "store"]))?,
             tenants: tenants(&config, files, running)?,
             destinations: Destinations::new(&config.telemetry, files)?,
             cluster: cluster(&config.kubernetes, files)?,
@@ -93,14 +96,17 @@ impl Settings {
     }
 }
 
-fn admin_token(config: &Config, files: &mut Files) -> Result<Option<String>, Mistake> {
+fn admin_token(config: &Config, files: &mut Files) -> Result<Option<String>, ConfigError> {
     let (admin, stated) = (config.server.admin, config.access.admin_token.clone());
     match stated.or_else(|| Secret::from_env(ADMIN_TOKEN_VARIABLE)) {
-        Some(secret) => secret.read_one(files).map(Some).map_err(Mistake::at(&["access", "admin_token"])),
+        Some(secret) => secret.read_one(files).map(Some).map_err(ConfigError::at(&["access", "admin_token"])),
         None if admin.ip().is_loopback() => Ok(None),
         None => {
             let remedy = format!("set `access.admin_token` or {ADMIN_TOKEN_VARIABLE}");
-            Err(Mistake::new(&["server", "admin"], format!("the admin listener at {admin} needs a token; {remedy}")))
+            Err(ConfigError::new(
+                &["server", "admin"],
+                format!("the admin listener at {admin} needs a token; {remedy}"),
+            ))
         }
     }
 }
@@ -109,27 +115,27 @@ fn tenants(
     config: &Config,
     files: &mut Files,
     running: Option<&Settings>,
-) -> Result<HashMap<String, Arc<Tenant>>, Mistake> {
+) -> Result<HashMap<String, Arc<Tenant>>, ConfigError> {
     let former: HashMap<_, _> = running.iter().flat_map(|r| r.tenants.values()).map(|t| (&*t.name, &t.open)).collect();
     if config.tenants.is_empty() && !former.is_empty() {
-        return Err(Mistake::new(
+        return Err(ConfigError::new(
             &["tenants"],
             "every client key is gone, which would let anyone in; that takes a restart",
         ));
     }
     let mut by_key = HashMap::new();
     for (name, stated) in &config.tenants {
-        let mistake = |error| Mistake::new(&["tenants", name, "keys"], error);
+        let config_error = |error| ConfigError::new(&["tenants", name, "keys"], error);
         let open = former.get(name.as_str()).map_or_else(Arc::default, |open| Arc::clone(open));
         let tenant =
             Tenant { name: name.as_str().into(), trusted: stated.trusted, max_concurrent: stated.max_concurrent, open };
-        let (tenant, keys) = (Arc::new(tenant), stated.keys.read(files).map_err(mistake)?);
+        let (tenant, keys) = (Arc::new(tenant), stated.keys.read(files).map_err(config_error)?);
         if keys.is_empty() {
-            return Err(mistake("a tenant needs a key".into()));
+            return Err(config_error("a tenant needs a key".into()));
         }
         for key in keys {
             if let Some(other) = by_key.insert(key, tenant.clone()).filter(|other| other.name != tenant.name) {
-                return Err(mistake(format!("one of these keys also belongs to `{}`", other.name)));
+                return Err(config_error(format!("one of these keys also belongs to `{}`", other.name)));
             }
         }
     }
@@ -137,12 +143,12 @@ fn tenants(
 }
 
 /// Checks the files now, so that `check` finds a mistake, but keeps only their paths, so that they can rotate.
-fn cluster(stated: &Kubernetes, files: &mut Files) -> Result<Kubernetes, Mistake> {
+fn cluster(stated: &Kubernetes, files: &mut Files) -> Result<Kubernetes, ConfigError> {
     let ca = stated.ca.as_ref().map(|path| tls::authorities(path, files).map(|_| files.locate(path)));
-    let ca = ca.transpose().map_err(Mistake::at(&["kubernetes", "ca"]))?;
+    let ca = ca.transpose().map_err(ConfigError::at(&["kubernetes", "ca"]))?;
     let mut token = stated.token.clone();
     if let Some(token) = &mut token {
-        token.read_one(files).map_err(Mistake::at(&["kubernetes", "token"]))?;
+        token.read_one(files).map_err(ConfigError::at(&["kubernetes", "token"]))?;
         if let Secret::File { file } = token {
             *file = files.locate(&file);
         }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Settings;
 use super::retry_budget::RetryBudget;
 use crate::error::{Refusal, excerpt};
-use crate::metrics::PoolMetrics;
+use crate::observe::PoolMetrics;
 use crate::scheduler::{Pool, by_model};
 use crate::upstream::Dialer;
 

@@ -8,7 +8,7 @@ use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::{Origin, Settings};
+use super::{ConfigSource, Settings};
 use crate::config::Files;
 use crate::error::Diagnostic;
 
@@ -32,7 +32,7 @@ pub type Reread = Arc<dyn Fn() -> oneshot::Receiver<()> + Send + Sync>;
 
 /// Starts a thread that sends each new version, good or bad.
 pub fn spawn(
-    origin: Origin,
+    source: ConfigSource,
     mut files: Files,
     mut running: Arc<Settings>,
     looks: UnboundedSender<Look>,
@@ -50,7 +50,7 @@ pub fn spawn(
         loop {
             let (has_changed, askers) = watch.wait(&files);
             let loaded = (has_changed || was_refused).then(|| {
-                let (read, loaded) = origin.load(Some(&running));
+                let (read, loaded) = source.load(Some(&running));
                 (files, was_refused) = (read, loaded.is_err());
                 loaded.map(Arc::new).inspect(|settings| running = settings.clone())
             });

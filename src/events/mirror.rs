@@ -13,8 +13,6 @@ use crate::request::mix;
 
 /// More than any rank holds at one token a page. Past it, stores are ignored.
 const MAX_PAGES: usize = 8 << 20;
-/// The index is locked for this many entries at a time.
-const ENTRIES_PER_LOCK: usize = 256;
 
 /// Dropping it leaves the index with its guesses.
 pub struct Mirror {
@@ -52,14 +50,14 @@ impl Mirror {
     /// Takes the rank to hold nothing.
     pub fn clear(&mut self) {
         self.release();
-        self.fleet.index.lock().forget(self.slot);
+        self.fleet.forget_prefixes(self.slot);
     }
 
     /// Withdraws what events have confirmed.
     pub fn release(&mut self) {
         (self.pages, self.orphans) = Default::default();
         let blocks = Vec::from_iter(std::mem::take(&mut self.blocks).into_values().flatten());
-        self.unconfirm(&blocks, false);
+        self.fleet.unconfirm(self.slot, &blocks, false);
     }
 
     fn store(&mut self, event: &Event, tier: usize) {
@@ -90,10 +88,7 @@ impl Mirror {
                 self.pages.entry(key).or_insert(Page { chain: *chain, copies: [0; 2] }).copies[tier] = 1;
             }
         }
-        for hashes in confirmed.chunks(ENTRIES_PER_LOCK) {
-            let mut index = self.fleet.index.lock();
-            hashes.iter().for_each(|hash| index.confirm(self.slot, *hash));
-        }
+        self.fleet.confirm(self.slot, &confirmed);
     }
 
     fn remove(&mut self, event: &Event, tier: usize) {
@@ -107,14 +102,7 @@ impl Mirror {
                 evicted.extend(self.blocks.remove(&key).unwrap_or_default());
             }
         }
-        self.unconfirm(&evicted, true);
-    }
-
-    fn unconfirm(&self, blocks: &[u64], evicted: bool) {
-        for hashes in blocks.chunks(ENTRIES_PER_LOCK) {
-            let mut index = self.fleet.index.lock();
-            hashes.iter().for_each(|hash| index.unconfirm(self.slot, *hash, evicted));
-        }
+        self.fleet.unconfirm(self.slot, &evicted, true);
     }
 }
 

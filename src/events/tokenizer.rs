@@ -110,7 +110,7 @@ fn root(request: &Request, models: &BTreeMap<String, Value>) -> Chain {
     });
     let adapter = adapter.map(Into::into).or_else(|| request.string("lora_path"));
     let mut chain = Chain::default();
-    for name in [adapter, request.string("cache_salt"), request.string("extra_key")].into_iter().flatten() {
+    for name in [adapter, request.cache_salt(), request.string("extra_key")].into_iter().flatten() {
         chain.mark(chain::key(&*name));
     }
     chain

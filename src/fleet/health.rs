@@ -9,10 +9,10 @@ const FULLY_BACK: u32 = 32;
 const MAX_DOUBLINGS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum OutlierState {
     Good,
     /// Returning, and with all the requests that it may have for now.
-    OnTrial,
+    HalfOpen,
     Ejected,
 }
 
@@ -25,12 +25,16 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn standing(&self, now: Seconds, unanswered: u32) -> Standing {
+    pub fn outlier_state(&self, now: Seconds, unanswered: u32) -> OutlierState {
         match self.allowance {
-            Some(_) if now < self.ejected_until => Standing::Ejected,
-            Some(allowance) if unanswered >= allowance => Standing::OnTrial,
-            _ => Standing::Good,
+            Some(_) if now < self.ejected_until => OutlierState::Ejected,
+            Some(allowance) if unanswered >= allowance => OutlierState::HalfOpen,
+            _ => OutlierState::Good,
         }
+    }
+
+    pub fn rest(&mut self, until: Seconds) {
+        (self.ejected_until, self.allowance) = (self.ejected_until.max(until), Some(1));
     }
 
     pub fn answered(&mut self) {
@@ -47,7 +51,7 @@ impl Health {
     /// Says whether this failure ejects the target.
     pub fn failed(&mut self, now: Seconds, rules: &config::Health) -> bool {
         self.failures = self.failures.saturating_add(1);
-        let already_out = self.standing(now, 0) == Standing::Ejected;
+        let already_out = self.outlier_state(now, 0) == OutlierState::Ejected;
         if already_out || (self.allowance.is_none() && self.failures < rules.eject_after.get()) {
             return false;
         }

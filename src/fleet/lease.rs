@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::backlog::Job;
 use super::load::{Load, Loads};
-use super::{Deed, Fleet, Target};
+use super::{Fleet, FleetEvent, Target};
 use crate::clock::Seconds;
 use crate::config;
 use crate::request::Request;
@@ -32,6 +32,7 @@ pub struct Lease {
     /// Until a decode leg is answered, the slot of its prefill target.
     source: Option<usize>,
     sent: Seconds,
+    last_heartbeat: Seconds,
     /// The prefill that the target had done when this was sent.
     done_before: f64,
     /// Once answered: how long that took, and the prefill done meanwhile.
@@ -67,11 +68,11 @@ impl Lease {
             load.totals.requests += 1;
             load.totals.prompt_tokens += u64::from(claim.tokens);
             load.totals.predicted_cached_tokens += u64::from(claim.cached.unwrap_or(0));
-            fleet.tell(Deed::Opened(job, &claim, now));
+            fleet.emit(FleetEvent::Opened(job, &claim, now));
         } else {
             load.mirrored += 1;
         }
-        Self { claim, fleet: fleet.clone(), job, source, sent: now, done_before, answered: None }
+        Self { claim, fleet: fleet.clone(), job, source, sent: now, last_heartbeat: now, done_before, answered: None }
     }
 
     pub fn target(&self) -> &Target {
@@ -100,7 +101,8 @@ impl Lease {
         if self.claim.is_own {
             load.unanswered -= 1;
             load.health.answered();
-            self.fleet.tell(Deed::Answered(self.job));
+            load.last_answer = Some(now);
+            self.fleet.emit(FleetEvent::Answered(self.job));
         }
         if let Some((tokens, seconds)) = load.backlog.finish(self.job, now).filter(|_| self.claim.visible) {
             load.speed.saw_prefill(tokens, seconds);
@@ -110,6 +112,17 @@ impl Lease {
         self.fleet.signal_change();
     }
 
+    /// More of the answer has come, so its target is alive. Cheap enough to call for each token.
+    pub fn heartbeat(&mut self, now: Seconds) {
+        if now - self.last_heartbeat > 0.5 {
+            self.last_heartbeat = now;
+            self.fleet.loads.lock().slots[self.claim.target.slot].last_answer = Some(now);
+        }
+    }
+
+    /// The target has answered with a client error, whoever is at fault. One that refuses everything must not look idle.
+    pub fn refused(self, _now: Seconds) {}
+
     /// The answer is whole.
     pub fn complete(mut self, now: Seconds, output_tokens: u64) {
         self.first_token(now);
@@ -117,7 +130,7 @@ impl Lease {
         let load = &mut loads.slots[self.claim.target.slot];
         if self.claim.is_own {
             load.health.completed();
-            self.fleet.tell(Deed::Completed(self.job, output_tokens));
+            self.fleet.emit(FleetEvent::Completed(self.job, output_tokens));
         }
         if let Some((seconds, prefill)) = self.answered.filter(|_| !self.claim.visible && self.claim.work > 0) {
             load.speed.saw_answer(prefill, output_tokens as f64, seconds);
@@ -130,7 +143,7 @@ impl Lease {
         let Some(cached) = self.claim.cached else { return };
         let blocks = &request.prompt().blocks;
         let added = &blocks[blocks.partition_point(|block| block.end <= cached)..];
-        self.fleet.tell(Deed::Retracted(&self.claim.target, added));
+        self.fleet.emit(FleetEvent::Retracted(&self.claim.target, added));
         let mut index = self.fleet.index.lock();
         added.iter().for_each(|block| index.remove(self.claim.target.slot, block.hash));
     }
@@ -145,7 +158,7 @@ impl Drop for Lease {
         let load = &mut loads.slots[self.claim.target.slot];
         if self.claim.is_own {
             load.unanswered -= u32::from(!self.is_answered());
-            self.fleet.tell(Deed::Closed(self.job));
+            self.fleet.emit(FleetEvent::Closed(self.job));
         } else {
             load.mirrored -= 1;
         }
@@ -177,7 +190,7 @@ impl Fleet {
     }
 
     /// Counts a failure against a target, and says whether that ejects it.
-    pub fn blame(&self, target: &Target, now: Seconds, rules: &config::Health) -> bool {
+    pub fn record_failure(&self, target: &Target, now: Seconds, rules: &config::Health) -> bool {
         let mut loads = self.loads.lock();
         let Some(load) = loads.of(target) else { return false };
         let ejected = load.health.failed(now, rules);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Target;
 use super::backlog::Backlog;
-use super::health::{Health, Standing};
+use super::health::{Health, OutlierState};
 use super::speed::{ASSUMED_RATE, Speed};
 use crate::clock::Seconds;
 
@@ -60,6 +60,8 @@ pub struct Load {
     pub backlog: Backlog,
     pub(super) speed: Speed,
     pub(super) health: Health,
+    /// When it last gave a token or an answer.
+    pub(super) last_answer: Option<Seconds>,
 }
 
 /// One rank's load as its engine reports it.
@@ -69,6 +71,8 @@ pub struct Reading {
     pub waiting: f64,
     pub waiting_tokens: Option<f64>,
     pub kv_usage: f64,
+    /// Any figure that changes while the rank does work, such as a count of tokens.
+    pub progress: Option<f64>,
 }
 
 /// Load that neither this gateway nor its replicas sent.
@@ -107,8 +111,8 @@ pub struct Mark {
 }
 
 impl Load {
-    pub fn standing(&self, now: Seconds) -> Standing {
-        self.health.standing(now, self.unanswered)
+    pub fn outlier_state(&self, now: Seconds) -> OutlierState {
+        self.health.outlier_state(now, self.unanswered)
     }
 
     pub fn requests(&self) -> f64 {

@@ -1,12 +1,13 @@
 //! A pool's live state: load, health, the prefix index and sticky sessions. It outlives every reload.
 
 mod backlog;
-mod deed;
+mod event;
 mod health;
 mod lease;
 mod load;
 mod prefix;
 mod speed;
+mod view;
 mod worker;
 
 use std::collections::HashMap;
@@ -19,11 +20,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub use backlog::Job;
-pub use deed::{Deed, Observer};
-pub use health::Standing;
+pub use event::{FleetEvent, Observer};
+pub use health::OutlierState;
 pub use lease::{Claim, Lease};
 pub use load::{Load, Loads, Mark, Outside, Reading, Totals};
 pub use prefix::{Match, PrefixIndex};
+pub use view::{Liveness, TargetLoad};
 pub use worker::{Description, ModelCard, Report, Status, Target, Worker};
 
 use crate::clock::Seconds;

@@ -41,6 +41,7 @@ pub struct Description {
     pub dp_start_rank: Option<u32>,
     pub bootstrap_port: Option<u16>,
     pub kv_tokens: Option<u64>,
+    pub context_tokens: Option<u32>,
     /// Mooncake's name for each local rank.
     pub engine_ids: Vec<String>,
 }
@@ -65,6 +66,8 @@ pub struct Worker {
     pub ranks_known: bool,
     pub bootstrap_port: u16,
     pub kv_tokens: u64,
+    /// The most tokens that a prompt and its answer may have together, if it says.
+    pub context_tokens: Option<u32>,
     pub models: Vec<ModelCard>,
     pub engine_ids: Vec<String>,
 }
@@ -84,6 +87,7 @@ impl Worker {
             ranks_known,
             bootstrap_port: config.bootstrap_port.or(said.bootstrap_port).unwrap_or(DEFAULT_BOOTSTRAP_PORT),
             kv_tokens: config.kv_tokens.or(said.kv_tokens).unwrap_or(DEFAULT_KV_TOKENS),
+            context_tokens: said.context_tokens,
             models: said.models,
             engine_ids: said.engine_ids,
             endpoint,

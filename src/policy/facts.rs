@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Question;
+use super::PickContext;
 use crate::fleet::{Load, Loads, Target};
 
 pub struct Fact {
@@ -10,7 +10,7 @@ pub struct Fact {
     pub doc: &'static str,
     /// Whether a single target gives it as an integer.
     pub whole: bool,
-    pub read: fn(&Question, &[Target]) -> Arc<[f64]>,
+    pub read: fn(&PickContext, &[Target]) -> Arc<[f64]>,
 }
 
 /// A script that names none of these has no prompt read for it.
@@ -48,45 +48,45 @@ pub static FACTS: &[Fact] = &[
         name: "waiting",
         doc: "Requests in its engine's own queue, at the last health check.",
         whole: true,
-        read: |question, targets| loads(question, targets, |_, load| load.reading.waiting),
+        read: |context, targets| loads(context, targets, |_, load| load.reading.waiting),
     },
     Fact {
         name: "queued_tokens",
         doc: "Prompt tokens that it has still to prefill.",
         whole: true,
-        read: |question, targets| loads(question, targets, |loads, load| loads.queued_tokens(load, question.now)),
+        read: |context, targets| loads(context, targets, |loads, load| loads.queued_tokens(load, context.now)),
     },
     Fact {
         name: "outside_tokens",
         doc: "Prefill that its engine had queued for other clients than this gateway, at the last health check.",
         whole: true,
-        read: |question, targets| loads(question, targets, |_, load| load.outside.tokens),
+        read: |context, targets| loads(context, targets, |_, load| load.outside.tokens),
     },
     Fact {
         name: "held_tokens",
         doc: "Prefill of the requests ahead in the queue for which `min_by` or `max_by` last chose it.",
         whole: true,
-        read: |question, targets| loads(question, targets, |_, load| load.held_tokens),
+        read: |context, targets| loads(context, targets, |_, load| load.held_tokens),
     },
     Fact {
         name: "active_tokens",
         doc: "Prompt tokens of the requests that it is serving for this gateway and its replicas.",
         whole: true,
-        read: |question, targets| loads(question, targets, |_, load| load.active_tokens),
+        read: |context, targets| loads(context, targets, |_, load| load.active_tokens),
     },
     Fact {
         name: "cached_tokens",
         doc: "Leading tokens of this prompt that it should have cached.",
         whole: true,
-        read: |question, targets| cached(question, targets, |cached| cached),
+        read: |context, targets| cached(context, targets, |cached| cached),
     },
     Fact {
         name: "uncached_tokens",
         doc: "Tokens of this prompt that it would have to prefill.",
         whole: true,
-        read: |question, targets| {
-            let tokens = f64::from(question.request().prompt().tokens);
-            cached(question, targets, |cached| tokens - cached)
+        read: |context, targets| {
+            let tokens = f64::from(context.request().prompt().tokens);
+            cached(context, targets, |cached| tokens - cached)
         },
     },
     Fact {
@@ -99,32 +99,32 @@ pub static FACTS: &[Fact] = &[
         name: "kv_usage",
         doc: "The part of its KV cache in use, from 0 to 1, at the last health check.",
         whole: false,
-        read: |question, targets| loads(question, targets, |_, load| load.reading.kv_usage),
+        read: |context, targets| loads(context, targets, |_, load| load.reading.kv_usage),
     },
     Fact {
         name: "prefill_rate",
         doc: "Prompt tokens that it prefills in a second, as learned from its answers.",
         whole: false,
-        read: |question, targets| loads(question, targets, Loads::rate),
+        read: |context, targets| loads(context, targets, Loads::rate),
     },
     Fact {
         name: "turn",
         doc: "This gateway's place among its replicas for it, from 0 to 2. Always 0 without replicas.",
         whole: true,
-        read: |question, targets| loads(question, targets, |_, load| load.turn.into()),
+        read: |context, targets| loads(context, targets, |_, load| load.turn.into()),
     },
 ];
 
-pub fn inflight(question: &Question, targets: &[Target]) -> Arc<[f64]> {
-    loads(question, targets, |_, load| load.requests())
+pub fn inflight(context: &PickContext, targets: &[Target]) -> Arc<[f64]> {
+    loads(context, targets, |_, load| load.requests())
 }
 
-fn loads(question: &Question, targets: &[Target], read: impl Fn(&Loads, &Load) -> f64) -> Arc<[f64]> {
-    let loads = question.fleet.loads.lock();
+fn loads(context: &PickContext, targets: &[Target], read: impl Fn(&Loads, &Load) -> f64) -> Arc<[f64]> {
+    let loads = context.fleet.loads.lock();
     targets.iter().map(|target| read(&loads, &loads.slots[target.slot])).collect()
 }
 
-fn cached(question: &Question, targets: &[Target], read: impl Fn(f64) -> f64) -> Arc<[f64]> {
-    let matched = question.matched();
+fn cached(context: &PickContext, targets: &[Target], read: impl Fn(f64) -> f64) -> Arc<[f64]> {
+    let matched = context.matched();
     targets.iter().map(|target| read(matched.cached_tokens(target.slot).into())).collect()
 }

@@ -4,10 +4,10 @@ mod api;
 mod budget;
 mod call;
 mod compile;
+mod context;
 mod diagnose;
 mod facts;
 mod lint;
-mod question;
 mod sandbox;
 mod shipped;
 
@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 use rhai::{Dynamic, Engine, EvalAltResult, Position};
 
+pub use context::{Effects, PickContext, RoutingRequest};
 pub use facts::FACTS;
-pub use question::{Demand, Notes, Question};
 pub use shipped::SHIPPED;
 
 use self::api::{Chosen, NoTarget, Req, Targets};
@@ -108,13 +108,17 @@ impl Policy {
     }
 
     /// Runs the hook for one leg. `prefill` is the choice for the leg before.
-    pub fn ask(&self, question: &Arc<Question>, prefill: Option<(&Arc<Question>, u32)>) -> Result<Verdict, Diagnostic> {
-        let hook = self.hooks[question.leg as usize].ok_or_else(|| {
+    pub fn ask(
+        &self,
+        context: &Arc<PickContext>,
+        prefill: Option<(&Arc<PickContext>, u32)>,
+    ) -> Result<Verdict, Diagnostic> {
+        let hook = self.hooks[context.leg as usize].ok_or_else(|| {
             diagnose::at(&self.name, Position::START, "a worker that both prefills and decodes needs `fn pick`".into())
         })?;
-        let (req, targets) = (&mut Dynamic::from(Req(question.clone())), &mut Dynamic::from(Targets::all(question)));
+        let (req, targets) = (&mut Dynamic::from(Req(context.clone())), &mut Dynamic::from(Targets::all(context)));
         let outcome = if hook == "pick_decode" {
-            let prefill = prefill.map(|(question, position)| Chosen { question: question.clone(), position });
+            let prefill = prefill.map(|(context, position)| Chosen { context: context.clone(), position });
             self.script.call(hook, &mut [req, targets, &mut prefill.map_or(Dynamic::UNIT, Dynamic::from)])
         } else {
             self.script.call(hook, &mut [req, targets])
@@ -131,13 +135,13 @@ impl Policy {
             }
         };
         if let Some(chosen) = value.read_lock::<Chosen>() {
-            return match question.eligible.binary_search(&chosen.position) {
+            return match context.eligible.binary_search(&chosen.position) {
                 Ok(_) => Ok(Verdict::Go(chosen.position)),
                 Err(_) => Err(self.at_hook(hook, "returned a target of the other leg")),
             };
         }
         match value.try_cast_result::<Verdict>() {
-            Ok(Verdict::Skip) if question.leg != Role::Prefill => {
+            Ok(Verdict::Skip) if context.leg != Role::Prefill => {
                 Err(self.at_hook(hook, "skipped a leg other than prefill"))
             }
             Ok(Verdict::Hold(order)) if order.is_nan() => {
@@ -152,9 +156,9 @@ impl Policy {
     }
 
     /// The least loaded target, for when the script has failed.
-    pub fn fallback(question: &Arc<Question>) -> Verdict {
-        let requests = facts::inflight(question, &question.targets);
-        let chosen = Targets::all(question).lowest(|position| requests[position]);
+    pub fn fallback(context: &Arc<PickContext>) -> Verdict {
+        let requests = facts::inflight(context, &context.targets);
+        let chosen = Targets::all(context).lowest(|position| requests[position]);
         chosen.map_or(Verdict::NoTarget, |chosen| Verdict::Go(chosen.position))
     }
 

@@ -14,8 +14,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Store;
-use super::message::{Bulletin, VERSION, encode};
-use super::outbox::Outbox;
+use super::journal::Journal;
+use super::message::{Delta, VERSION, encode};
 use super::peers::Peers;
 use crate::clock;
 use crate::scheduler::Pool;
@@ -26,7 +26,7 @@ const BEAT: Duration = Duration::from_millis(500);
 const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_WAIT: Duration = Duration::from_secs(10);
 /// A reader that falls further behind asks for a census.
-const BULLETINS_KEPT: usize = 4096;
+const DELTAS_KEPT: usize = 4096;
 const ENTRIES_PER_READ: usize = 256;
 /// The streams of a pool that nobody serves any more go after this many seconds.
 const ABANDONED_AFTER: i64 = 3600;
@@ -35,16 +35,16 @@ const FIELD: &str = "m";
 pub struct Link {
     store: Store,
     pool_name: Arc<str>,
-    bulletins: String,
+    deltas: String,
     memories: String,
-    outbox: Arc<Outbox>,
+    journal: Arc<Journal>,
     gateways: Arc<AtomicUsize>,
 }
 
 impl Link {
-    pub fn new(store: Store, pool: &Arc<str>, outbox: Arc<Outbox>, gateways: Arc<AtomicUsize>) -> Self {
+    pub fn new(store: Store, pool: &Arc<str>, journal: Arc<Journal>, gateways: Arc<AtomicUsize>) -> Self {
         let key = |stream| format!("{}:v{VERSION}:{pool}:{stream}", store.stated.name);
-        Self { bulletins: key("load"), memories: key("history"), pool_name: pool.clone(), store, outbox, gateways }
+        Self { deltas: key("load"), memories: key("history"), pool_name: pool.clone(), store, journal, gateways }
     }
 
     pub async fn run(self, mut pool: watch::Receiver<Arc<Pool>>) {
@@ -72,12 +72,12 @@ impl Link {
 
         // An empty entry marks where our listening starts, and shows that the store takes writes.
         let start: String =
-            writer.xadd_maxlen(&self.bulletins, StreamMaxlen::Approx(BULLETINS_KEPT), "*", &[(FIELD, "")]).await?;
+            writer.xadd_maxlen(&self.deltas, StreamMaxlen::Approx(DELTAS_KEPT), "*", &[(FIELD, "")]).await?;
         // Ids are the store's times, and another store's clock may be behind.
         if milliseconds(&start) < milliseconds(last_memory) {
             *last_memory = "0-0".into();
         }
-        self.outbox.start_over();
+        self.journal.start_over();
         tokio::select! {
             failure = self.write(writer) => failure,
             failure = self.read(reader, pool, start, last_memory) => failure,
@@ -89,17 +89,17 @@ impl Link {
         let mut renew_at = 0.0;
         loop {
             let (now, mut commands) = (clock::now(), redis::pipe());
-            let (bulletin, memories) = self.outbox.take(now);
+            let (delta, memories) = self.journal.take(now);
             let mut append =
                 |key, kept, entry| _ = commands.xadd_maxlen(key, StreamMaxlen::Approx(kept), "*", &[(FIELD, entry)]);
-            append(&self.bulletins, BULLETINS_KEPT, encode(&bulletin));
+            append(&self.deltas, DELTAS_KEPT, encode(&delta));
             memories.into_iter().for_each(|memory| append(&self.memories, self.store.stated.history.get(), memory));
             if now >= renew_at {
-                commands.expire(&self.bulletins, ABANDONED_AFTER).expire(&self.memories, ABANDONED_AFTER);
+                commands.expire(&self.deltas, ABANDONED_AFTER).expire(&self.memories, ABANDONED_AFTER);
                 renew_at = now + BEAT.as_secs_f64();
             }
             commands.exec_async(&mut store).await?;
-            _ = timeout(BEAT, self.outbox.has_news.notified()).await;
+            _ = timeout(BEAT, self.journal.has_news.notified()).await;
         }
     }
 
@@ -107,13 +107,13 @@ impl Link {
         &self,
         mut store: MultiplexedConnection,
         pool: &mut watch::Receiver<Arc<Pool>>,
-        mut last_bulletin: String,
+        mut last_delta: String,
         last_memory: &mut String,
     ) -> RedisResult<Infallible> {
-        let mut peers = Peers::new(self.outbox.id, &pool.borrow_and_update());
+        let mut peers = Peers::new(self.journal.id, &pool.borrow_and_update());
         let options = StreamReadOptions::default().block(BEAT.as_millis() as usize).count(ENTRIES_PER_READ);
         loop {
-            let (keys, after) = ([&self.bulletins, &self.memories], [&last_bulletin, &*last_memory]);
+            let (keys, after) = ([&self.deltas, &self.memories], [&last_delta, &*last_memory]);
             let reply: Option<StreamReadReply> = store.xread_options(&keys, &after, &options).await?;
             if pool.has_changed().unwrap_or(false) {
                 peers.renew(&pool.borrow_and_update());
@@ -124,8 +124,8 @@ impl Link {
                         self.decode(&entry).into_iter().for_each(|memory| peers.recall(memory));
                         *last_memory = entry.id;
                     } else {
-                        self.decode(&entry).into_iter().for_each(|bulletin| self.hear(bulletin, &mut peers));
-                        last_bulletin = entry.id;
+                        self.decode(&entry).into_iter().for_each(|delta| self.hear(delta, &mut peers));
+                        last_delta = entry.id;
                     }
                 }
             }
@@ -136,15 +136,15 @@ impl Link {
         }
     }
 
-    fn hear(&self, bulletin: Bulletin, peers: &mut Peers) {
-        if bulletin.from == self.outbox.id {
+    fn hear(&self, delta: Delta, peers: &mut Peers) {
+        if delta.from == self.journal.id {
             return;
         }
-        if bulletin.wants_census {
-            self.outbox.give_census();
+        if delta.wants_full_sync {
+            self.journal.give_full_sync();
         }
-        if !peers.hear(bulletin, clock::now()) {
-            self.outbox.ask_for_census();
+        if !peers.hear(delta, clock::now()) {
+            self.journal.ask_for_full_sync();
         }
     }
 

@@ -16,14 +16,14 @@ pub type GatewayId = u64;
 
 /// The changes in a gateway's load since its last bulletin. An empty one says that it is alive.
 #[derive(Serialize, Deserialize)]
-pub struct Bulletin {
+pub struct Delta {
     pub from: GatewayId,
     /// One more than the last, unless changes were lost.
     pub number: u64,
     pub changes: Vec<Change>,
     /// Every lease that is open after these changes, for those who have not followed them all.
-    pub census: Option<Vec<Opening>>,
-    pub wants_census: bool,
+    pub full_sync: Option<Vec<Opening>>,
+    pub wants_full_sync: bool,
 }
 
 /// Each `u64` that comes first is the number of a lease.

@@ -3,9 +3,9 @@
 //! Each keeps its own state and decides from it alone. What the others report is entered there as if it had happened
 //! here, so the store is never on a request's path.
 
+mod journal;
 mod link;
 mod message;
-mod outbox;
 mod peers;
 
 use std::collections::HashMap;
@@ -18,8 +18,8 @@ use redis::io::tcp::TcpSettings;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::journal::Journal;
 use self::link::Link;
-use self::outbox::Outbox;
 use crate::config::{self, Files};
 use crate::scheduler::Pool;
 
@@ -76,11 +76,11 @@ impl Replicas {
 
 impl Sharing {
     fn start(store: &Store, pool: &Arc<Pool>) -> Self {
-        let outbox = Arc::new(Outbox::new());
-        let observer = outbox.clone();
-        pool.state.fleet.observer.store(Some(Arc::new(Box::new(move |deed| observer.note(deed)))));
+        let journal = Arc::new(Journal::new());
+        let observer = journal.clone();
+        pool.state.fleet.observer.store(Some(Arc::new(Box::new(move |event| observer.note(event)))));
         let (pool, gateways) = (watch::Sender::new(pool.clone()), Arc::<AtomicUsize>::default());
-        let link = Link::new(store.clone(), &pool.borrow().name, outbox, gateways.clone());
+        let link = Link::new(store.clone(), &pool.borrow().name, journal, gateways.clone());
         let _task = AbortOnDropHandle::new(tokio::spawn(link.run(pool.subscribe())));
         Self { store: store.clone(), pool, gateways, _task }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::message::{Bulletin, Change, GatewayId, Memory, Opening, Subject};
+use super::message::{Change, Delta, GatewayId, Memory, Opening, Subject};
 use crate::clock::Seconds;
 use crate::fleet::{Claim, Fleet, Lease, Target};
 use crate::request::{Block, Prompt};
@@ -28,7 +28,7 @@ struct Known {
     fleet: Arc<Fleet>,
     targets: HashMap<u64, Target>,
     /// This gateway's place among how many, as the targets' turns now have it.
-    seat: (usize, usize),
+    replica_index: (usize, usize),
 }
 
 #[derive(Default)]
@@ -51,16 +51,16 @@ impl Peers {
     pub fn alive(&mut self, now: Seconds) -> usize {
         self.peers.retain(|_, peer| now - peer.last_heard < EXPIRY);
         let place = self.peers.keys().filter(|id| **id < self.own_id).count();
-        self.known.take_seat((place, self.peers.len() + 1));
+        self.known.set_replica_index((place, self.peers.len() + 1));
         self.peers.len() + 1
     }
 
     /// Says whether the sender's load is known now. If not, that takes a census.
-    pub fn hear(&mut self, bulletin: Bulletin, now: Seconds) -> bool {
-        let followed = self.peers.remove(&bulletin.from).filter(|peer| peer.last_number + 1 == bulletin.number);
-        let (mut peer, changes) = match (followed, bulletin.census) {
-            (Some(peer), _) => (peer, bulletin.changes),
-            (None, Some(census)) => (Peer::default(), census.into_iter().map(Change::Opened).collect()),
+    pub fn hear(&mut self, delta: Delta, now: Seconds) -> bool {
+        let followed = self.peers.remove(&delta.from).filter(|peer| peer.last_number + 1 == delta.number);
+        let (mut peer, changes) = match (followed, delta.full_sync) {
+            (Some(peer), _) => (peer, delta.changes),
+            (None, Some(full_sync)) => (Peer::default(), full_sync.into_iter().map(Change::Opened).collect()),
             (None, None) => return false,
         };
         for change in changes {
@@ -71,7 +71,7 @@ impl Peers {
                 Change::Closed(lease) => _ = peer.leases.remove(&lease),
             }
         }
-        self.peers.insert(bulletin.from, Peer { last_number: bulletin.number, last_heard: now, ..peer });
+        self.peers.insert(delta.from, Peer { last_number: delta.number, last_heard: now, ..peer });
         true
     }
 
@@ -97,12 +97,12 @@ impl Peers {
 impl Known {
     fn of(pool: &Pool) -> Self {
         let targets = pool.targets.iter().map(|target| (target.id, target.clone())).collect();
-        Self { fleet: pool.state.fleet.clone(), targets, seat: ALONE }
+        Self { fleet: pool.state.fleet.clone(), targets, replica_index: ALONE }
     }
 
     /// Deals the targets out so that each has one gateway that is first for it, and all are first equally often.
-    fn take_seat(&mut self, seat @ (place, gateways): (usize, usize)) {
-        if std::mem::replace(&mut self.seat, seat) == seat {
+    fn set_replica_index(&mut self, replica_index @ (place, gateways): (usize, usize)) {
+        if std::mem::replace(&mut self.replica_index, replica_index) == replica_index {
             return;
         }
         let mut targets = Vec::from_iter(self.targets.values());
@@ -123,6 +123,6 @@ impl Known {
 
 impl Drop for Known {
     fn drop(&mut self) {
-        self.take_seat(ALONE);
+        self.set_replica_index(ALONE);
     }
 }

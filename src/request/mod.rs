@@ -86,6 +86,11 @@ impl Request {
         self.body.get(field)?.as_str()
     }
 
+    /// The `cache_salt` that the engine will see.
+    pub fn cache_salt(&self) -> Option<Cow<'_, str>> {
+        self.string("cache_salt")
+    }
+
     pub fn session(&self) -> Option<Cow<'_, str>> {
         let named = [self.header("x-session-id"), self.string("session_id"), self.string("prompt_cache_key")];
         named.into_iter().flatten().find(|session| !session.is_empty())

@@ -8,10 +8,10 @@ use super::Pool;
 use super::eligible::Shortage;
 use crate::clock::Seconds;
 use crate::config::{OnError, Role};
-use crate::engine;
+use crate::engine::plan;
 use crate::error::{Diagnostic, Refusal};
-use crate::fleet::{Claim, Deed, Lease};
-use crate::policy::{Demand, Notes, Policy, Question, Verdict};
+use crate::fleet::{Claim, FleetEvent, Lease};
+use crate::policy::{Effects, PickContext, Policy, RoutingRequest, Verdict};
 use crate::request::Kind;
 use crate::request::route::PASSTHROUGH;
 use crate::throttle::throttled;
@@ -34,50 +34,50 @@ pub enum Decision {
 pub struct Hold {
     pub order: f64,
     /// Equal for requests that look alike to the script in all but their prompts.
-    pub likeness: u64,
+    pub flow_key: u64,
     /// What it would ask of the target that it is waiting for.
-    pub wish: Option<Claim>,
+    pub tentative_claim: Option<Claim>,
 }
 
 impl Hold {
     /// For a request that waits on the gateway rather than on a target.
-    const FIRST: Self = Self { order: f64::MIN, likeness: 0, wish: None };
+    const FIRST: Self = Self { order: f64::MIN, flow_key: 0, tentative_claim: None };
 
-    fn of(order: f64, prefill: Option<&Asked>, last: &Asked) -> Self {
-        let (question, request) = (&last.question, last.question.request());
-        let traits = |asked: &Asked| asked.question.notes.traits.load(Ordering::Relaxed);
-        let read = (prefill.map(traits), traits(last), question.leg as u8);
+    fn of(order: f64, prefill: Option<&PickResult>, last: &PickResult) -> Self {
+        let (context, request) = (&last.context, last.context.request());
+        let traits = |picked: &PickResult| picked.context.effects.traits.load(Ordering::Relaxed);
+        let read = (prefill.map(traits), traits(last), context.leg as u8);
         let looks = (read, request.route.path, request.rank, &request.model, &request.tenant);
-        let wish = question.notes.favourite().map(|position| last.claim_on(position, prefill.is_some()));
-        Self { order, likeness: foldhash::fast::FixedState::default().hash_one(looks), wish }
+        let tentative_claim = context.effects.best_target().map(|position| last.claim_on(position, prefill.is_some()));
+        Self { order, flow_key: foldhash::fast::FixedState::default().hash_one(looks), tentative_claim }
     }
 }
 
 /// One leg as it was put to the script.
-pub(super) struct Asked {
-    pub question: Arc<Question>,
+pub(super) struct PickResult {
+    pub context: Arc<PickContext>,
     pub verdict: Verdict,
     /// If the script failed, the verdict is the fallback's.
     pub error: Option<Diagnostic>,
 }
 
 impl Pool {
-    pub fn decide(&self, demand: &Demand, now: Seconds) -> Decision {
-        self.decide_unless_freed(demand, now, u64::MAX).expect("no release is later")
+    pub fn decide(&self, routing: &RoutingRequest, now: Seconds) -> Decision {
+        self.decide_unless_freed(routing, now, u64::MAX).expect("no release is later")
     }
 
     /// `None` if its target has had load given back since the count of releases was `since`.
-    pub(super) fn decide_unless_freed(&self, demand: &Demand, now: Seconds, since: u64) -> Option<Decision> {
+    pub(super) fn decide_unless_freed(&self, routing: &RoutingRequest, now: Seconds, since: u64) -> Option<Decision> {
         let fleet = &self.state.fleet;
         for redo in 0..=MAX_REDOS {
             let picks = if redo < MAX_REDOS { fleet.loads.lock().picks } else { u64::MAX };
-            let (prefill, last) = match self.consult(demand, now) {
-                Ok(asked) => asked,
+            let (prefill, last) = match self.consult(routing, now) {
+                Ok(picked) => picked,
                 Err(Shortage::Probing) => return Some(Decision::Hold(Hold::FIRST)),
                 Err(Shortage::Refused(refusal)) => return Some(Decision::Refuse(refusal)),
             };
-            let asked = || prefill.iter().chain([&last]);
-            asked().filter_map(|asked| asked.error.as_ref()).for_each(|error| self.note_failure(error));
+            let picked = || prefill.iter().chain([&last]);
+            picked().filter_map(|picked| picked.error.as_ref()).for_each(|error| self.note_failure(error));
             match last.verdict {
                 Verdict::Go(_) | Verdict::Skip => {}
                 Verdict::Hold(order) => return Some(Decision::Hold(Hold::of(order, prefill.as_ref(), &last))),
@@ -87,14 +87,14 @@ impl Pool {
                     return Some(Decision::Refuse(Refusal::unavailable("no_worker", message)));
                 }
             }
-            let prefill_claim = prefill.as_ref().and_then(|asked| asked.claim(false));
+            let prefill_claim = prefill.as_ref().and_then(|picked| picked.claim(false));
             let main_claim = last.claim(prefill_claim.is_some());
             let is_freed = |claim: &Claim| fleet.loads.lock().slots[claim.target.slot].last_release > since;
             if since < u64::MAX && prefill_claim.iter().chain(&main_claim).any(is_freed) {
                 return None;
             }
             if let Some([prefill, Some(main)]) = fleet.lease([prefill_claim, main_claim], picks, now) {
-                asked().for_each(Asked::remember);
+                picked().for_each(PickResult::remember);
                 return Some(Decision::Go(Placement { prefill, main }));
             }
         }
@@ -103,49 +103,53 @@ impl Pool {
     }
 
     /// Asks about each leg until one gives no target, and changes nothing. Gives the last leg and any before it.
-    pub(super) fn consult(&self, demand: &Demand, now: Seconds) -> Result<(Option<Asked>, Asked), Shortage> {
-        let legs = self.legs(demand, now)?;
-        let question = |leg, eligible| {
+    pub(super) fn consult(
+        &self,
+        routing: &RoutingRequest,
+        now: Seconds,
+    ) -> Result<(Option<PickResult>, PickResult), Shortage> {
+        let legs = self.legs(routing, now)?;
+        let context = |leg, eligible| {
             let (fleet, targets) = (self.state.fleet.clone(), self.targets.clone());
             let decoders = (legs.main_role == Role::Decode).then(|| legs.main.clone());
-            Arc::new(Question {
-                demand: demand.clone(),
+            Arc::new(PickContext {
+                routing: routing.clone(),
                 leg,
                 now,
                 fleet,
                 targets,
                 eligible,
                 decoders,
-                notes: Notes::default(),
+                effects: Effects::default(),
             })
         };
-        let prefill = match legs.prefill.clone().map(|eligible| self.ask(question(Role::Prefill, eligible), None)) {
-            Some(asked) if !matches!(asked.verdict, Verdict::Go(_) | Verdict::Skip) => return Ok((None, asked)),
+        let prefill = match legs.prefill.clone().map(|eligible| self.ask(context(Role::Prefill, eligible), None)) {
+            Some(picked) if !matches!(picked.verdict, Verdict::Go(_) | Verdict::Skip) => return Ok((None, picked)),
             prefill => prefill,
         };
-        let main = self.ask(question(legs.main_role, legs.main.clone()), prefill.as_ref());
+        let main = self.ask(context(legs.main_role, legs.main.clone()), prefill.as_ref());
         Ok((prefill, main))
     }
 
-    fn ask(&self, question: Arc<Question>, prefill: Option<&Asked>) -> Asked {
-        let prefill = prefill.and_then(|asked| Some((&asked.question, asked.position()?)));
-        let route = question.request().route;
+    fn ask(&self, context: Arc<PickContext>, prefill: Option<&PickResult>) -> PickResult {
+        let prefill = prefill.and_then(|picked| Some((&picked.context, picked.position()?)));
+        let route = context.request().route;
         let is_free = route.kind == Kind::Utility && *route != PASSTHROUGH;
-        let verdict = self.policy.ask(&question, prefill).and_then(|verdict| match verdict {
-            Verdict::Skip if !self.disaggregated.is_some_and(engine::decodes_alone) => {
+        let verdict = self.policy.ask(&context, prefill).and_then(|verdict| match verdict {
+            Verdict::Skip if !self.disaggregated.is_some_and(plan::decodes_alone) => {
                 Err(Diagnostic::new(&self.policy.name, "`skip` needs vLLM; SGLang cannot decode without prefill"))
             }
             // These cost the engine nothing, and a cancellation is what would free it.
-            Verdict::Hold(_) if is_free => Ok(question.notes.favourite().map_or(verdict, Verdict::Go)),
+            Verdict::Hold(_) if is_free => Ok(context.effects.best_target().map_or(verdict, Verdict::Go)),
             verdict => Ok(verdict),
         });
         let fallback = || match self.on_error {
-            OnError::LeastLoaded => Policy::fallback(&question),
+            OnError::LeastLoaded => Policy::fallback(&context),
             OnError::Reject => Verdict::Reject(Refusal::unavailable("policy_failed", "The routing policy failed.")),
         };
         match verdict {
-            Ok(verdict) => Asked { question, verdict, error: None },
-            Err(error) => Asked { verdict: fallback(), question, error: Some(error) },
+            Ok(verdict) => PickResult { context, verdict, error: None },
+            Err(error) => PickResult { verdict: fallback(), context, error: Some(error) },
         }
     }
 
@@ -156,7 +160,7 @@ impl Pool {
     }
 }
 
-impl Asked {
+impl PickResult {
     pub fn position(&self) -> Option<u32> {
         if let Verdict::Go(position) = self.verdict { Some(position) } else { None }
     }
@@ -167,14 +171,14 @@ impl Asked {
     }
 
     fn claim_on(&self, position: u32, prefilled: bool) -> Claim {
-        let (question, request) = (&self.question, self.question.request());
-        let target = question.targets[position as usize].clone();
+        let (context, request) = (&self.context, self.context.request());
+        let target = context.targets[position as usize].clone();
         let (tokens, runs_model) = (request.rough_tokens(), request.route.kind != Kind::Utility);
-        let cached = question.notes.matched.get().filter(|_| runs_model).map(|found| found.cached_tokens(target.slot));
+        let cached = context.effects.matched.get().filter(|_| runs_model).map(|found| found.cached_tokens(target.slot));
         Claim {
             work: if runs_model && !prefilled { tokens.saturating_sub(cached.unwrap_or(0)) } else { 0 },
-            visible: request.stream || question.leg == Role::Prefill || request.route.kind == Kind::Pooling,
-            tenant: request.tenant.clone().filter(|_| question.leg != Role::Prefill),
+            visible: request.stream || context.leg == Role::Prefill || request.route.kind == Kind::Pooling,
+            tenant: request.tenant.clone().filter(|_| context.leg != Role::Prefill),
             is_own: true,
             target,
             tokens,
@@ -184,16 +188,16 @@ impl Asked {
 
     /// Records where the prompt and the session went, if the script cares.
     fn remember(&self) {
-        let (question, Some(position)) = (&self.question, self.position()) else { return };
-        let target = &question.targets[position as usize];
-        if question.notes.matched.get().is_some() && question.request().route.kind != Kind::Utility {
-            let prompt = question.request().prompt();
-            question.fleet.place(target, prompt);
-            question.fleet.tell(Deed::Placed(target, prompt));
+        let (context, Some(position)) = (&self.context, self.position()) else { return };
+        let target = &context.targets[position as usize];
+        if context.effects.matched.get().is_some() && context.request().route.kind != Kind::Utility {
+            let prompt = context.request().prompt();
+            context.fleet.place(target, prompt);
+            context.fleet.emit(FleetEvent::Placed(target, prompt));
         }
-        if let Some(session) = *question.notes.sticky.lock() {
-            question.fleet.sticky.lock().put(session, target.id);
-            question.fleet.tell(Deed::Bound(target, session));
+        if let Some(session) = *context.effects.sticky.lock() {
+            context.fleet.sticky.lock().put(session, target.id);
+            context.fleet.emit(FleetEvent::Bound(target, session));
         }
     }
 }

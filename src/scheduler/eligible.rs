@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::{Pool, by_model};
 use crate::clock::Seconds;
 use crate::config::Role;
-use crate::engine;
+use crate::engine::plan;
 use crate::error::Refusal;
-use crate::fleet::{Standing, Status, Target};
-use crate::policy::Demand;
+use crate::fleet::{OutlierState, Status, Target};
+use crate::policy::RoutingRequest;
 use crate::request::Request;
 
 /// The positions of the targets that may take each leg. Neither list is empty.
@@ -25,17 +25,17 @@ pub enum Shortage {
 }
 
 impl Pool {
-    pub(super) fn legs(&self, demand: &Demand, now: Seconds) -> Result<Legs, Shortage> {
-        let request = &*demand.request;
-        let alone = |role| Ok(Legs { prefill: None, main: self.eligible(demand, role, now)?, main_role: role });
+    pub(super) fn legs(&self, routing: &RoutingRequest, now: Seconds) -> Result<Legs, Shortage> {
+        let request = &*routing.request;
+        let alone = |role| Ok(Legs { prefill: None, main: self.eligible(routing, role, now)?, main_role: role });
         let Some(engine) = self.disaggregated else { return alone(Role::Regular) };
         let has_regular = || self.workers.iter().any(|worker| worker.role == Role::Regular);
-        if engine::can_split(engine, self.connector, request) {
-            let pair = self.eligible(demand, Role::Decode, now).and_then(|main| {
-                Ok(Legs { prefill: Some(self.eligible(demand, Role::Prefill, now)?), main, main_role: Role::Decode })
+        if plan::can_split(engine, self.connector, request) {
+            let pair = self.eligible(routing, Role::Decode, now).and_then(|main| {
+                Ok(Legs { prefill: Some(self.eligible(routing, Role::Prefill, now)?), main, main_role: Role::Decode })
             });
             pair.or_else(|shortage| if has_regular() { alone(Role::Regular).or(Err(shortage)) } else { Err(shortage) })
-        } else if engine::decodes_alone(engine) || !request.route.generates() {
+        } else if plan::decodes_alone(engine) || !request.route.generates() {
             if has_regular() { alone(Role::Regular).or_else(|_| alone(Role::Decode)) } else { alone(Role::Decode) }
         } else if has_regular() {
             alone(Role::Regular)
@@ -45,13 +45,13 @@ impl Pool {
         }
     }
 
-    fn eligible(&self, demand: &Demand, role: Role, now: Seconds) -> Result<Arc<[u32]>, Shortage> {
-        let request = &*demand.request;
+    fn eligible(&self, routing: &RoutingRequest, role: Role, now: Seconds) -> Result<Arc<[u32]>, Shortage> {
+        let request = &*routing.request;
         let serving = request.model.as_ref().and_then(|model| by_model(&self.serving, model));
         let mut serving = serving.map(|positions| positions.iter().copied().peekable());
         // The client's rank and a stored response are both on the decode side.
         let (rank, worker) =
-            if role == Role::Prefill { (None, None) } else { (request.rank, demand.worker.as_deref()) };
+            if role == Role::Prefill { (None, None) } else { (request.rank, routing.worker.as_deref()) };
         let mut fits = |position: usize, target: &Target| {
             // A worker that names no model may serve any.
             (serving.as_mut().is_none_or(|rest| rest.next_if_eq(&position).is_some())
@@ -60,20 +60,21 @@ impl Pool {
                 && target.worker.status == Status::Up
                 && worker.map_or(!target.worker.config.drain, |url| target.worker.url() == url)
                 && rank.is_none_or(|rank| target.rank() == rank)
-                && !demand.tried.contains(&target.id)
+                && routing.too_long_for.is_none_or(|short| target.worker.context_tokens > Some(short))
+                && !routing.tried.contains(&target.id)
         };
 
         // Targets that are set aside still beat having none, unless the client insists on one.
-        let mut best = if rank.is_some() { Standing::OnTrial } else { Standing::Ejected };
+        let mut best = if rank.is_some() { OutlierState::HalfOpen } else { OutlierState::Ejected };
         let mut positions = Vec::with_capacity(self.targets.len());
         let loads = self.state.fleet.loads.lock();
         for (position, target) in self.targets.iter().enumerate().filter(|(position, target)| fits(*position, target)) {
-            let standing = loads.slots[target.slot].standing(now);
-            if standing < best {
-                best = standing;
+            let outlier_state = loads.slots[target.slot].outlier_state(now);
+            if outlier_state < best {
+                best = outlier_state;
                 positions.clear();
             }
-            if standing == best {
+            if outlier_state == best {
                 positions.push(position as u32);
             }
         }

@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Pool;
-use super::decide::Asked;
+use super::decide::PickResult;
 use super::eligible::Shortage;
 use crate::clock::Seconds;
-use crate::policy::{Demand, FACTS, Verdict};
+use crate::policy::{FACTS, RoutingRequest, Verdict};
 
 #[derive(Serialize, Deserialize)]
 pub struct Explanation {
@@ -37,29 +37,29 @@ pub struct Candidate {
 }
 
 impl Pool {
-    pub fn explain(&self, demand: &Demand, now: Seconds) -> Explanation {
-        let (legs, refusal) = match self.consult(demand, now) {
-            Ok((prefill, last)) => (prefill.iter().chain([&last]).map(Asked::explain).collect(), None),
+    pub fn explain(&self, routing: &RoutingRequest, now: Seconds) -> Explanation {
+        let (legs, refusal) = match self.consult(routing, now) {
+            Ok((prefill, last)) => (prefill.iter().chain([&last]).map(PickResult::explain).collect(), None),
             Err(Shortage::Probing) => (Vec::new(), Some("It would wait for a new worker's first check.".into())),
             Err(Shortage::Refused(refusal)) => (Vec::new(), Some(format!("{}: {}", refusal.status, refusal.message))),
         };
         let (pool, policy) = (self.name.to_string(), self.policy.name.clone());
-        Explanation { pool, policy, tokens: demand.request.prompt().tokens, refusal, legs }
+        Explanation { pool, policy, tokens: routing.request.prompt().tokens, refusal, legs }
     }
 }
 
-impl Asked {
+impl PickResult {
     fn explain(&self) -> LegExplanation {
-        let question = &self.question;
-        let scores = question.notes.choice.lock().clone().map(|(_, scores)| scores);
-        let columns: Vec<_> = FACTS.iter().map(|fact| (fact, (fact.read)(question, &question.targets))).collect();
+        let context = &self.context;
+        let scores = context.effects.choice.lock().clone().map(|(_, scores)| scores);
+        let columns: Vec<_> = FACTS.iter().map(|fact| (fact, (fact.read)(context, &context.targets))).collect();
         let candidate = |position: &u32| {
             let at = *position as usize;
             let facts = columns.iter().map(|(fact, values)| {
                 (fact.name.into(), if fact.whole { Value::from(values[at] as i64) } else { values[at].into() })
             });
             Candidate {
-                url: question.targets[at].worker.url().into(),
+                url: context.targets[at].worker.url().into(),
                 chosen: self.position() == Some(*position),
                 score: scores.as_ref().map(|scores| scores[at]),
                 facts: facts.collect(),
@@ -67,7 +67,7 @@ impl Asked {
         };
         let verdict = match &self.verdict {
             Verdict::Go(position) => {
-                let target = &question.targets[*position as usize];
+                let target = &context.targets[*position as usize];
                 format!("go to {} rank {}", target.worker.url(), target.rank())
             }
             Verdict::Hold(order) => format!("hold with order {order}"),
@@ -76,10 +76,10 @@ impl Asked {
             Verdict::NoTarget => "reject with 503: the script selected from an empty set".into(),
         };
         LegExplanation {
-            leg: question.leg.name().into(),
+            leg: context.leg.name().into(),
             verdict,
             script_error: self.error.as_ref().map(ToString::to_string),
-            targets: question.eligible.iter().map(candidate).collect(),
+            targets: context.eligible.iter().map(candidate).collect(),
         }
     }
 }

@@ -23,7 +23,7 @@ use crate::clock::Seconds;
 use crate::config::{Config, Connector, Engine, Limits, OnError, PoolConfig, Role};
 use crate::error::Diagnostic;
 use crate::fleet::{Fleet, Status, Target, Worker};
-use crate::policy::{Demand, Policy};
+use crate::policy::{Policy, RoutingRequest};
 use crate::request::Request;
 
 /// One version of a pool. A reload or a change in a worker's health makes a new one around the same state.
@@ -101,11 +101,20 @@ impl Pool {
         })
     }
 
-    pub fn demand(&self, request: Arc<Request>, now: Seconds) -> Demand {
+    pub fn routing(&self, request: Arc<Request>, now: Seconds) -> RoutingRequest {
         let loads = &mut self.state.fleet.loads.lock();
         let arrival_tokens = loads.work_clock(now);
         let gap_tokens = loads.last_arrival.map_or(f64::INFINITY, |last| arrival_tokens - last);
-        Demand { request, arrived: now, arrival_tokens, gap_tokens, attempt: 1, tried: Vec::new(), worker: None }
+        RoutingRequest {
+            request,
+            arrived: now,
+            arrival_tokens,
+            gap_tokens,
+            attempt: 1,
+            tried: Vec::new(),
+            worker: None,
+            too_long_for: None,
+        }
     }
 
     /// The ranks of one worker, or none if it is not in the pool.

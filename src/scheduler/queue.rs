@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 use super::{Decision, Hold, Placement, Pool, PoolState};
 use crate::clock::Seconds;
 use crate::error::Refusal;
-use crate::policy::Demand;
+use crate::policy::RoutingRequest;
 
 const LANES: u64 = 256;
 /// Holds after which a pass gives up, shared out among the lanes.
@@ -45,7 +45,7 @@ pub(super) struct Queue {
 }
 
 struct Waiter {
-    demand: Demand,
+    routing: RoutingRequest,
     since: Seconds,
     place: Option<Place>,
     deferrals: u8,
@@ -80,17 +80,17 @@ impl Drop for Ticket {
 
 impl Pool {
     /// Decides at once if nobody is waiting. `None` means that the request must `wait`.
-    pub fn submit(&self, demand: &Demand, now: Seconds) -> Option<Outcome> {
-        if demand.attempt == 1 {
-            self.state.fleet.loads.lock().last_arrival = Some(demand.arrival_tokens);
+    pub fn submit(&self, routing: &RoutingRequest, now: Seconds) -> Option<Outcome> {
+        if routing.attempt == 1 {
+            self.state.fleet.loads.lock().last_arrival = Some(routing.arrival_tokens);
         }
         if self.policy.reads_prompt {
-            demand.request.prompt();
+            routing.request.prompt();
         }
         if self.state.waiting() > 0 {
             return None;
         }
-        match self.decide(demand, now) {
+        match self.decide(routing, now) {
             Decision::Go(placement) => Some(Ok(placement)),
             Decision::Refuse(refusal) => Some(Err(refusal)),
             Decision::Hold(_) => None,
@@ -99,12 +99,12 @@ impl Pool {
 
     /// Joins the queue, to be asked again at once: a change since `submit` signalled nobody, and only a pass knows who
     /// is ahead. A later `pass` calls `deliver`, or drops it if the pool is removed.
-    pub fn wait(&self, demand: Demand, now: Seconds, deliver: Deliver) -> Ticket {
+    pub fn wait(&self, routing: RoutingRequest, now: Seconds, deliver: Deliver) -> Ticket {
         let queue = &mut *self.state.queue.lock();
         queue.last_id += 1;
         if !queue.closed {
-            queue.bytes += demand.request.body.text().len();
-            queue.waiters.insert(queue.last_id, Waiter { demand, since: now, place: None, deferrals: 0, deliver });
+            queue.bytes += routing.request.body.text().len();
+            queue.waiters.insert(queue.last_id, Waiter { routing, since: now, place: None, deferrals: 0, deliver });
             queue.fresh.push_back(queue.last_id);
             self.state.fleet.waiting.store(queue.waiters.len(), Ordering::Relaxed);
             self.state.fleet.signal_change();
@@ -157,21 +157,22 @@ impl Pool {
 
     /// Says whether it is held again. Its new place takes effect after the pass, so that none is asked twice.
     fn ask_again(&self, id: u64, now: Seconds, releases: u64, held: &mut Vec<Place>) -> bool {
-        let read = |waiter: &Waiter| (waiter.demand.clone(), waiter.deferrals);
-        let Some((demand, deferrals)) = self.state.queue.lock().waiters.get(&id).map(read) else { return false };
+        let read = |waiter: &Waiter| (waiter.routing.clone(), waiter.deferrals);
+        let Some((routing, deferrals)) = self.state.queue.lock().waiters.get(&id).map(read) else { return false };
         let since = if held.is_empty() || deferrals == MAX_DEFERRALS { u64::MAX } else { releases };
-        let Some(decision) = self.decide_unless_freed(&demand, now, since) else {
+        let Some(decision) = self.decide_unless_freed(&routing, now, since) else {
             self.state.queue.lock().defer(id);
             return true;
         };
         match decision {
             Decision::Go(placement) => self.state.deliver(id, Ok(placement)),
             Decision::Refuse(refusal) => self.state.deliver(id, Err(refusal)),
-            Decision::Hold(Hold { order, likeness, wish }) => {
-                if let Some(wish) = wish {
-                    self.state.fleet.loads.lock().slots[wish.target.slot].held_tokens += f64::from(wish.work);
+            Decision::Hold(Hold { order, flow_key, tentative_claim }) => {
+                if let Some(tentative_claim) = tentative_claim {
+                    self.state.fleet.loads.lock().slots[tentative_claim.target.slot].held_tokens +=
+                        f64::from(tentative_claim.work);
                 }
-                held.push((likeness % LANES, sortable(order), id));
+                held.push((flow_key % LANES, sortable(order), id));
                 return true;
             }
         }
@@ -182,6 +183,11 @@ impl Pool {
 impl PoolState {
     pub fn waiting(&self) -> usize {
         self.fleet.waiting.load(Ordering::Relaxed)
+    }
+
+    /// Has the waiters asked again, as after a reload.
+    pub fn wake(&self) {
+        self.fleet.signal_change();
     }
 
     /// For a pool that is gone: each waiter has to look for another.
@@ -206,7 +212,7 @@ impl PoolState {
         let queue = &mut *self.queue.lock();
         let waiter = queue.waiters.remove(&id)?;
         waiter.place.inspect(|place| _ = queue.places.remove(place));
-        queue.bytes -= waiter.demand.request.body.text().len();
+        queue.bytes -= waiter.routing.request.body.text().len();
         self.fleet.waiting.store(queue.waiters.len(), Ordering::Relaxed);
         Some(waiter)
     }
@@ -232,11 +238,11 @@ impl Queue {
         self.places.range((Bound::Excluded(place), Bound::Unbounded)).next().copied().filter(|next| next.0 == place.0)
     }
 
-    fn rotated_and_fresh(&mut self, asked: &[Place]) -> Vec<u64> {
+    fn rotated_and_fresh(&mut self, picked: &[Place]) -> Vec<u64> {
         let unasked =
-            |(id, waiter): (&u64, &Waiter)| waiter.place.filter(|_| asked.iter().all(|a| a.2 != *id)).map(|p| p.2);
+            |(id, waiter): (&u64, &Waiter)| waiter.place.filter(|_| picked.iter().all(|a| a.2 != *id)).map(|p| p.2);
         let mut ids = Vec::new();
-        if self.places.len() > asked.len() {
+        if self.places.len() > picked.len() {
             ids.extend(self.waiters.range(self.last_rotated + 1..).filter_map(unasked).take(ROTATED_PER_PASS));
             self.last_rotated = ids.last().copied().unwrap_or(0);
         }

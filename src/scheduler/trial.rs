@@ -22,9 +22,9 @@ pub fn try_out(policy: &Arc<Policy>, config: &Config, stated: &PoolConfig) -> Re
     for roles in &role_sets[..if states_roles { 1 } else { 2 }] {
         let pool = Pool::new("trial", (config, stated), policy.clone(), workers(stated, *roles), PoolState::default());
         for filler in [None, Some(json!(1)), Some(json!("1"))] {
-            let demand = pool.demand(Arc::new(sample(&pool, config, filler)), 0.0);
-            let Ok((prefill, last)) = pool.consult(&demand, 0.0) else { continue };
-            match prefill.and_then(|asked| asked.error).or(last.error) {
+            let routing = pool.routing(Arc::new(sample(&pool, config, filler)), 0.0);
+            let Ok((prefill, last)) = pool.consult(&routing, 0.0) else { continue };
+            match prefill.and_then(|picked| picked.error).or(last.error) {
                 Some(error) => _ = first_error.get_or_insert(error),
                 None => return Ok(()),
             }

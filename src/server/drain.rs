@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use crate::control::Gateway;
-use crate::proxy::open_requests;
+use crate::pipeline::open_requests;
 
 /// How long connections with no request get to close by themselves.
 const LINGER: Duration = Duration::from_secs(5);

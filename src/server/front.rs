@@ -15,7 +15,7 @@ use pingora_proxy::{HttpProxy, http_proxy};
 use tokio_util::task::TaskTracker;
 
 use crate::control::Gateway;
-use crate::proxy::{Proxy, Tap, with_head_deadlines};
+use crate::pipeline::{Proxy, Tap, with_head_deadlines};
 
 const H2_IDLE: Duration = Duration::from_secs(75);
 /// One client connection may carry a whole batch job's streams.

@@ -22,8 +22,8 @@ use self::drain::Connections;
 use self::front::Front;
 use self::upgrade::{Listeners, Predecessor};
 use crate::admin::Admin;
-use crate::control::{self, Gateway, Origin};
-use crate::proxy::open_requests;
+use crate::control::{self, ConfigSource, Gateway};
+use crate::pipeline::open_requests;
 
 /// How long readiness waits for workers that neither answer nor refuse.
 const FIRST_PROBES: Duration = Duration::from_secs(10);
@@ -35,9 +35,9 @@ pub struct Addresses {
 }
 
 /// Serves until told to stop. `on_start` runs within the runtime once both listeners are open.
-pub fn run(origin: Origin, on_start: impl FnOnce(&Addresses)) -> Result<()> {
+pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()> {
     let (predecessor, inherited) = Predecessor::find()?.unzip();
-    let (files, settings) = origin.load(None);
+    let (files, settings) = source.load(None);
     let settings = settings?;
     let server = &settings.config.server;
     let [main, admin] = inherited.map(|sockets| sockets.map(Some)).unwrap_or_default();
@@ -50,7 +50,7 @@ pub fn run(origin: Origin, on_start: impl FnOnce(&Addresses)) -> Result<()> {
     let outcome = runtime.block_on(async {
         let (mut hangup, mut interrupt) = (signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?);
         let (terminate, upgrade) = (signal(SignalKind::terminate())?, signal(SignalKind::user_defined2())?);
-        let (gateway, reread, renewal) = control::start(origin, files, settings)?;
+        let (gateway, reread, renewal) = control::start(source, files, settings)?;
         if systemd::is_present() {
             reload::listen(gateway.clone(), reread.clone());
         }

@@ -41,7 +41,7 @@ fn status(gateway: &Gateway) -> String {
     let pools = &gateway.snapshot.load().pools;
     let serving = pools.iter().filter(|served| served.pool.can_serve()).count();
     let refused = if gateway.reloads.lock().error.is_some() { "; the last reload was refused" } else { "" };
-    format!("{serving} of {} pools can serve, {} requests open{refused}", pools.len(), crate::proxy::open_requests())
+    format!("{serving} of {} pools can serve, {} requests open{refused}", pools.len(), crate::pipeline::open_requests())
 }
 
 fn notify(states: &[NotifyState]) {

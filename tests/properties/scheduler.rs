@@ -6,7 +6,7 @@ use http::HeaderMap;
 use serde_json::{Value, json};
 use shunter::config::{Config, Engine, Files, PoolConfig, Role, WorkerConfig};
 use shunter::fleet::{Lease, Worker};
-use shunter::policy::{Demand, Policy};
+use shunter::policy::{Policy, RoutingRequest};
 use shunter::request::{Request, route};
 use shunter::scheduler::{Decision, Outcome, Placement, Pool, PoolState, Ticket};
 
@@ -33,19 +33,24 @@ fn pool(policy: &Arc<Policy>, workers: &[(u16, Option<Role>, u16)], state: &Pool
     Pool::new("pool", (&Config::default(), &PoolConfig::default()), policy.clone(), workers, state.clone())
 }
 
-fn demand(pool: &Pool, body: Value, now: f64) -> Demand {
+fn routing(pool: &Pool, body: Value, now: f64) -> RoutingRequest {
     let request = Request::parse(route::CHAT, HeaderMap::new(), body.to_string().into(), Some("tenant".into()));
-    pool.demand(request.unwrap().into(), now)
+    pool.routing(request.unwrap().into(), now)
 }
 
 fn place(pool: &Pool, body: Value, now: f64) -> Lease {
-    let Decision::Go(placement) = pool.decide(&demand(pool, body, now), now) else { panic!("not placed") };
+    let Decision::Go(placement) = pool.decide(&routing(pool, body, now), now) else { panic!("not placed") };
     placement.main
 }
 
-fn wait<T: Send + 'static>(pool: &Pool, demand: Demand, name: T, outcomes: &mpsc::Sender<(T, Outcome)>) -> Ticket {
-    let (outcomes, now) = (outcomes.clone(), demand.arrived);
-    pool.wait(demand, now, Box::new(move |outcome| _ = outcomes.send((name, outcome))))
+fn wait<T: Send + 'static>(
+    pool: &Pool,
+    routing: RoutingRequest,
+    name: T,
+    outcomes: &mpsc::Sender<(T, Outcome)>,
+) -> Ticket {
+    let (outcomes, now) = (outcomes.clone(), routing.arrived);
+    pool.wait(routing, now, Box::new(move |outcome| _ = outcomes.send((name, outcome))))
 }
 
 fn take_any<T>(rng: &mut Rng, items: &mut Vec<T>) -> Option<T> {
@@ -73,17 +78,17 @@ fn counts_balance_over_any_sequence_of_events() {
                     let content = rng.alphabetic().to_string().repeat(rng.usize(..40_000));
                     let body =
                         json!({"messages": [{"content": content}], "stream": rng.bool(), "max_tokens": rng.u8(..)});
-                    let demand = demand(&pool, body, now);
-                    match pool.submit(&demand, now) {
+                    let routing = routing(&pool, body, now);
+                    match pool.submit(&routing, now) {
                         Some(outcome) => sender.send(((), outcome)).unwrap(),
-                        None => tickets.push(wait(&pool, demand, (), &sender)),
+                        None => tickets.push(wait(&pool, routing, (), &sender)),
                     }
                 }
                 4 => drop(take_any(rng, &mut tickets)),
                 5 => drop(take_any(rng, &mut leases)),
                 6 => leases.iter_mut().filter(|_| rng.bool()).for_each(|lease| lease.first_token(now)),
                 7 => take_any(rng, &mut leases).into_iter().for_each(|lease| lease.complete(now, 10)),
-                8 => _ = state.fleet.blame(&pool.targets[0], now, &Default::default()),
+                8 => _ = state.fleet.record_failure(&pool.targets[0], now, &Default::default()),
                 9 => pool = reload(rng),
                 _ => _ = pool.pass(now),
             }
@@ -113,12 +118,12 @@ fn waiters_go_lowest_order_first_and_no_arrival_overtakes_them() {
     let mut running = place(&pool, json!({}), 0.0);
     let mut orders = Vec::from_iter(-150..150);
     fastrand::Rng::with_seed(1).shuffle(&mut orders);
-    let join = |order: i32| wait(&pool, demand(&pool, json!({"max_tokens": order}), 0.0), order, &sender);
+    let join = |order: i32| wait(&pool, routing(&pool, json!({"max_tokens": order}), 0.0), order, &sender);
     let mut tickets: Vec<_> = orders.into_iter().map(join).collect();
     pool.pass(0.0);
     for expected in -150..150 {
         drop(running);
-        assert!(pool.submit(&demand(&pool, json!({"max_tokens": 999}), 0.0), 0.0).is_none());
+        assert!(pool.submit(&routing(&pool, json!({"max_tokens": 999}), 0.0), 0.0).is_none());
         tickets.push(join(999));
         pool.pass(0.0);
         let (order, outcome) = outcomes.try_recv().unwrap();
@@ -132,9 +137,9 @@ fn room_that_comes_free_during_a_pass_goes_to_the_lowest_order() {
     let (pool, (sender, outcomes)) =
         (pool(&policy(ONE_AT_A_TIME), &[(1, None, 1)], &PoolState::default()), mpsc::channel());
     let running = place(&pool, json!({}), 0.0);
-    let join = |order: i32| wait(&pool, demand(&pool, json!({"max_tokens": order}), 0.0), order, &sender);
+    let join = |order: i32| wait(&pool, routing(&pool, json!({"max_tokens": order}), 0.0), order, &sender);
     // This one is refused for its rank, between the other two.
-    let refused = demand(&pool, json!({"routed_dp_rank": 9}), 0.0);
+    let refused = routing(&pool, json!({"routed_dp_rank": 9}), 0.0);
     let _tickets = [join(1), pool.wait(refused, 0.0, Box::new(move |_| drop(running))), join(2)];
     pool.pass(0.0);
     pool.pass(0.0);
@@ -147,7 +152,7 @@ fn thousands_waiting_for_a_busy_rank_do_not_block_another() {
         (pool(&policy(ONE_AT_A_TIME), &[(1, None, 2)], &PoolState::default()), mpsc::channel());
     let [_busy, freed] = [0, 1].map(|rank| place(&pool, json!({"routed_dp_rank": rank}), 0.0));
     let join =
-        |rank: u8| wait(&pool, demand(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender);
+        |rank: u8| wait(&pool, routing(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender);
     let _tickets: Vec<_> = std::iter::repeat_n(0, 3000).chain([1]).map(join).collect();
     pool.pass(0.0);
     drop(freed);
@@ -162,7 +167,7 @@ fn concurrent_decisions_never_overfill_a_target() {
         for _ in 0..4 {
             scope.spawn(|| {
                 for _ in 0..2000 {
-                    if let Decision::Go(placement) = pool.decide(&demand(&pool, json!({"max_tokens": 1}), 0.0), 0.0) {
+                    if let Decision::Go(placement) = pool.decide(&routing(&pool, json!({"max_tokens": 1}), 0.0), 0.0) {
                         assert_eq!(pool.state.fleet.loads.lock().slots[placement.main.target().slot].inflight, 1);
                     }
                 }

@@ -55,7 +55,7 @@ impl Mask {
 
 impl Texts {
     fn mask(&self, test: impl Fn(Option<&str>) -> bool) -> Mask {
-        let values = self.0.question.targets.iter().map(|target| test(self.1.of(target))).collect();
+        let values = self.0.context.targets.iter().map(|target| test(self.1.of(target))).collect();
         Mask { values, members: self.0.members.clone() }
     }
 }
@@ -117,7 +117,7 @@ fn register_summaries(api: &mut Module) {
     function("index$get$(texts: Texts, index: int) -> ?", "One target's value.").set_into_module(
         api,
         |Texts(targets, text): &mut Texts, index: INT| -> Fallible<Dynamic> {
-            Ok(or_unit(text.of(&targets.question.targets[member(&targets.members, index)? as usize])))
+            Ok(or_unit(text.of(&targets.context.targets[member(&targets.members, index)? as usize])))
         },
     );
 }
@@ -157,7 +157,7 @@ fn register_masks(api: &mut Module) {
     );
     function("is_in(texts: Texts, others: Texts) -> Mask", "Whether each value is among those of other targets.")
         .set_into_module(api, |texts: &mut Texts, Texts(others, text): Texts| {
-            let values = others.members.iter().map(|position| text.of(&others.question.targets[*position as usize]));
+            let values = others.members.iter().map(|position| text.of(&others.context.targets[*position as usize]));
             let values: HashSet<_> = values.collect();
             texts.mask(|value| values.contains(&value))
         });

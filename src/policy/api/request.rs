@@ -9,14 +9,14 @@ use super::{Targets, function, getter, or_unit};
 use crate::config::Role;
 use crate::fleet::Target;
 use crate::json::Value;
-use crate::policy::Question;
+use crate::policy::PickContext;
 use crate::policy::sandbox::{self, MAX_STRING};
 
 #[derive(Clone)]
-pub struct Req(pub Arc<Question>);
+pub struct Req(pub Arc<PickContext>);
 
 /// Name, type, description and reader.
-type Property = (&'static str, &'static str, &'static str, fn(&Question) -> Dynamic);
+type Property = (&'static str, &'static str, &'static str, fn(&PickContext) -> Dynamic);
 
 const PROPERTIES: &[Property] = &[
     ("model", "?", "The model that the client named.", |q| text(q.request().model.as_deref())),
@@ -25,7 +25,7 @@ const PROPERTIES: &[Property] = &[
     ("prefill_rank", "?", "That rank, wrapped round to the prefill workers' ranks.", |q| or_unit(prefill_rank(q))),
     ("stream", "bool", "Whether the answer is streamed.", |q| q.request().stream.into()),
     ("tenant", "?", "The tenant whose key the client sent.", |q| or_unit(q.request().tenant.as_deref())),
-    ("attempt", "int", "1, then 2 and up for retries.", |q| INT::from(q.demand.attempt).into()),
+    ("attempt", "int", "1, then 2 and up for retries.", |q| INT::from(q.routing.attempt).into()),
     ("tokens", "int", "An estimate of the prompt's tokens.", |q| {
         q.note_trait(q.request().prompt().tokens.checked_ilog2());
         INT::from(q.request().prompt().tokens).into()
@@ -47,15 +47,15 @@ const PROPERTIES: &[Property] = &[
     ("leg", "?", "`\"prefill\"` or `\"decode\"`, where the two are apart.", |q| {
         or_unit((q.leg != Role::Regular).then(|| q.leg.name()))
     }),
-    ("waited_ms", "int", "Milliseconds since it arrived.", |q| (((q.now - q.demand.arrived) * 1e3) as INT).into()),
+    ("waited_ms", "int", "Milliseconds since it arrived.", |q| (((q.now - q.routing.arrived) * 1e3) as INT).into()),
     ("waited_tokens", "int", "Tokens that a target could have prefilled since it arrived.", |q| {
-        ((q.fleet.loads.lock().work_clock(q.now) - q.demand.arrival_tokens) as INT).into()
+        ((q.fleet.loads.lock().work_clock(q.now) - q.routing.arrival_tokens) as INT).into()
     }),
     ("arrival_tokens", "int", "When it arrived, on a clock that counts the tokens a target could prefill.", |q| {
-        (q.demand.arrival_tokens as INT).into()
+        (q.routing.arrival_tokens as INT).into()
     }),
     ("gap_tokens", "int", "How long after the pool's previous request it arrived, on that clock.", |q| {
-        (q.demand.gap_tokens.min(1e15) as INT).into()
+        (q.routing.gap_tokens.min(1e15) as INT).into()
     }),
     ("queue_length", "int", "Requests in the pool's queue, itself included once it waits.", |q| {
         (q.fleet.waiting.load(Ordering::Relaxed) as INT).into()
@@ -72,7 +72,7 @@ pub fn register(api: &mut Module) {
     }
     getter("Request", "decoders", "Targets", "The targets that could decode it, for the prefill leg to look at.")
         .set_into_module(api, |req: &mut Req| Targets {
-            question: req.0.clone(),
+            context: req.0.clone(),
             members: req.0.decoders.clone().unwrap_or_default(),
         });
     function("header(req: Request, name: string) -> ?", "A request header, named in any case.").set_into_module(
@@ -96,9 +96,9 @@ fn text(text: Option<&str>) -> Dynamic {
     or_unit(text.map(|text| &text[..text.floor_char_boundary(MAX_STRING)]))
 }
 
-fn prefill_rank(question: &Question) -> Option<INT> {
-    let named = question.request().rank?;
-    let ranks = question.targets.iter().filter(|target| target.worker.role == Role::Prefill).map(Target::rank);
+fn prefill_rank(context: &PickContext) -> Option<INT> {
+    let named = context.request().rank?;
+    let ranks = context.targets.iter().filter(|target| target.worker.role == Role::Prefill).map(Target::rank);
     let (low, high) = (ranks.clone().min()?, ranks.max()?);
     Some(low + (named - low).rem_euclid(high - low + 1))
 }

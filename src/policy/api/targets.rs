@@ -7,20 +7,20 @@ use rhai::{Dynamic, EvalAltResult, INT, ImmutableString, Module, Position};
 use super::columns::{Column, Mask, Texts};
 use super::{Fallible, function, getter, no_target, or_unit};
 use crate::fleet::Target;
-use crate::policy::Question;
+use crate::policy::PickContext;
 use crate::policy::facts::FACTS;
 use crate::request::mix;
 
 #[derive(Clone)]
 pub struct Targets {
-    pub question: Arc<Question>,
+    pub context: Arc<PickContext>,
     /// Positions in the pool, in order.
     pub members: Arc<[u32]>,
 }
 
 #[derive(Clone)]
 pub struct Chosen {
-    pub question: Arc<Question>,
+    pub context: Arc<PickContext>,
     pub position: u32,
 }
 
@@ -44,23 +44,23 @@ impl Text {
 
 impl Chosen {
     pub fn target(&self) -> &Target {
-        &self.question.targets[self.position as usize]
+        &self.context.targets[self.position as usize]
     }
 }
 
 impl Targets {
-    pub fn all(question: &Arc<Question>) -> Self {
-        Self { question: question.clone(), members: question.eligible.clone() }
+    pub fn all(context: &Arc<PickContext>) -> Self {
+        Self { context: context.clone(), members: context.eligible.clone() }
     }
 
     /// The member with the lowest score. Among equals it is the one chosen longest ago, so ties spread evenly.
     pub fn lowest(&self, score: impl Fn(usize) -> f64) -> Option<Chosen> {
-        let loads = self.question.fleet.loads.lock();
+        let loads = self.context.fleet.loads.lock();
         let (mut lowest, mut chosen) = ((f64::INFINITY, u64::MAX), None);
         for &position in &*self.members {
             // `min` reads a score that is not a number as the worst.
             let score = score(position as usize).min(f64::INFINITY);
-            let last_pick = || loads.slots[self.question.targets[position as usize].slot].last_pick;
+            let last_pick = || loads.slots[self.context.targets[position as usize].slot].last_pick;
             if score <= lowest.0 && (score, last_pick()) < lowest {
                 (lowest, chosen) = ((score, last_pick()), Some(position));
             }
@@ -69,17 +69,17 @@ impl Targets {
     }
 
     fn chosen(&self, position: u32) -> Chosen {
-        Chosen { question: self.question.clone(), position }
+        Chosen { context: self.context.clone(), position }
     }
 
     fn only(&self, mask: &Mask) -> Self {
         let members = self.members.iter().copied().filter(|position| mask.values[*position as usize]).collect();
-        Self { question: self.question.clone(), members }
+        Self { context: self.context.clone(), members }
     }
 
     fn choose_by(&self, column: Column, sign: f64) -> Fallible<Chosen> {
         let chosen = self.lowest(|position| sign * column.values[position]).ok_or_else(no_target)?;
-        *self.question.notes.choice.lock() = Some((chosen.position, column.values));
+        *self.context.effects.choice.lock() = Some((chosen.position, column.values));
         Ok(chosen)
     }
 
@@ -103,14 +103,13 @@ impl Targets {
         let count = (count.max(0) as usize).min(self.members.len());
         let mut members = fastrand::choose_multiple(self.members.iter().copied(), count);
         members.sort_unstable();
-        Self { question: self.question.clone(), members: members.into() }
+        Self { context: self.context.clone(), members: members.into() }
     }
 
     /// Rendezvous hashing: when a target goes, only its own keys move.
     fn by_hash(&self, key: &Dynamic) -> Fallible<Chosen> {
-        let key = self.question.key(&key.to_string());
-        let winner =
-            self.members.iter().max_by_key(|position| mix(key ^ self.question.targets[**position as usize].id));
+        let key = self.context.key(&key.to_string());
+        let winner = self.members.iter().max_by_key(|position| mix(key ^ self.context.targets[**position as usize].id));
         winner.map(|position| self.chosen(*position)).ok_or_else(no_target)
     }
 
@@ -118,10 +117,10 @@ impl Targets {
         if key.is_unit() {
             return otherwise;
         }
-        let session = self.question.key(&key.to_string()) ^ self.question.leg as u64;
-        *self.question.notes.sticky.lock() = Some(session);
-        let bound = self.question.fleet.sticky.lock().peek(&session).copied();
-        let member = self.members.iter().find(|position| Some(self.question.targets[**position as usize].id) == bound);
+        let session = self.context.key(&key.to_string()) ^ self.context.leg as u64;
+        *self.context.effects.sticky.lock() = Some(session);
+        let bound = self.context.fleet.sticky.lock().peek(&session).copied();
+        let member = self.members.iter().find(|position| Some(self.context.targets[**position as usize].id) == bound);
         member.map_or(otherwise, |position| self.chosen(*position))
     }
 }
@@ -154,12 +153,12 @@ pub fn register(api: &mut Module) {
 fn register_facts(api: &mut Module) {
     for fact in FACTS {
         getter("Targets", fact.name, "Column", fact.doc).set_into_module(api, |targets: &mut Targets| Column {
-            values: (fact.read)(&targets.question, &targets.question.targets),
+            values: (fact.read)(&targets.context, &targets.context.targets),
             members: targets.members.clone(),
         });
         let result = if fact.whole { "int" } else { "float" };
         getter("Target", fact.name, result, fact.doc).set_into_module(api, |chosen: &mut Chosen| -> Dynamic {
-            let value = (fact.read)(&chosen.question, std::slice::from_ref(chosen.target()))[0];
+            let value = (fact.read)(&chosen.context, std::slice::from_ref(chosen.target()))[0];
             if fact.whole { (value as INT).into() } else { value.into() }
         });
     }

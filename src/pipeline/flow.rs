@@ -13,7 +13,7 @@ use super::outlet::Outlet;
 use super::watcher::Watcher;
 use crate::clock::{self, Seconds};
 use crate::error::Refusal;
-use crate::metrics::PoolMetrics;
+use crate::observe::PoolMetrics;
 use crate::request::Kind;
 
 /// It borrows nothing from the request, so that it can run as a task.

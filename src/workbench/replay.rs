@@ -147,13 +147,13 @@ impl Replay<'_> {
         let request =
             Request::parse(route::CHAT, HeaderMap::new(), body.to_string().into(), tenant.as_deref().map(Into::into));
         let request = Request { prompt: prompt.clone().into(), ..request.expect("a valid request") };
-        let demand = self.pool.demand(request.into(), self.now);
-        match self.pool.submit(&demand, self.now) {
+        let routing = self.pool.routing(request.into(), self.now);
+        match self.pool.submit(&routing, self.now) {
             Some(outcome) => self.dispatch(index, outcome),
             None => {
                 let outcomes = self.outcomes.0.clone();
                 let deliver = Box::new(move |outcome| _ = outcomes.send((index, outcome)));
-                self.tickets[index] = Some(self.pool.wait(demand, self.now, deliver));
+                self.tickets[index] = Some(self.pool.wait(routing, self.now, deliver));
             }
         }
     }

@@ -114,6 +114,7 @@ impl<T> Rank<T> {
             waiting: self.waiting.len() as f64,
             waiting_tokens: Some(unstarted.sum()),
             kv_usage: self.used_tokens() as f64 / self.hardware.kv_tokens as f64,
+            progress: Some(self.used_tokens() as f64),
         }
     }
 

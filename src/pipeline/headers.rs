@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use pingora::http::ResponseHeader;
 
 use super::Context;
-use crate::engine::hygiene;
+use crate::engine::sanitize;
 use crate::fleet::Target;
 use crate::upstream::is_hop_by_hop;
 
@@ -28,7 +28,7 @@ pub fn for_worker(client: &HeaderMap, context: &Context, key: Option<&str>, mut 
                 | "x-request-id"
         );
         let is_an_option = || options.split(',').any(|option| option.trim().eq_ignore_ascii_case(name.as_str()));
-        if !(is_ours || is_hop_by_hop(name) || hygiene::strips_header(name, trusted) || is_an_option()) {
+        if !(is_ours || is_hop_by_hop(name) || sanitize::strips_header(name, trusted) || is_an_option()) {
             send(name.as_str(), &[value.as_bytes()]);
         }
     }

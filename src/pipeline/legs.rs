@@ -14,8 +14,9 @@ use super::{Context, Stop, headers};
 use crate::clock::{self, Seconds};
 use crate::config::Engine;
 use crate::control::ServedPool;
-use crate::engine::sglang::{self, PromptLogprobs};
-use crate::engine::{Leg, Plan, hygiene, vllm};
+use crate::engine::plan::{Leg, Plan};
+use crate::engine::sglang::reply::{PromptLogprobs, failure_within};
+use crate::engine::{sanitize, vllm};
 use crate::fleet::Lease;
 use crate::json::Edits;
 use crate::request::{RANK_HEADER, Request};
@@ -121,7 +122,7 @@ async fn in_turn(prefill: Outgoing, mut decode: Outgoing, prefilled: &AtomicBool
     let worker = prefill.lease.target().worker.clone();
     let reply = prefill.run_to_end().await?;
     prefilled.store(true, Ordering::Relaxed);
-    if !vllm::relay(reply, &mut decode.edits) {
+    if !vllm::plan::relay(reply, &mut decode.edits) {
         decode.served.metrics.missing_transfers.inc();
         throttled!(warn, "{} gave no kv_transfer_params, so decode prefills again; is it running NIXL?", worker.url());
     }
@@ -185,7 +186,7 @@ impl Outgoing {
         self.lease.first_token(clock::now());
         let whole = reply.collect(MAX_WHOLE_REPLY).await.map_err(|error| Failure::of(&self.lease, error))?;
         let is_sglang = self.lease.target().worker.engine != Engine::Vllm;
-        if let Some(refusal) = is_sglang.then(|| sglang::failure_within(&whole)).flatten() {
+        if let Some(refusal) = is_sglang.then(|| failure_within(&whole)).flatten() {
             return Err(Failure::of(&self.lease, Cause::Reported(refusal)));
         }
         self.lease.complete(clock::now(), 1);
@@ -195,7 +196,7 @@ impl Outgoing {
     async fn send(&mut self) -> Result<Reply, Box<Failure>> {
         let mut parts = match self.request.body.text().is_empty() {
             true => SmallVec::new(),
-            false => self.edits.apply(&self.request.body, |name| hygiene::strips_field(name, self.trusted)),
+            false => self.edits.apply(&self.request.body, |name| sanitize::strips_field(name, self.trusted)),
         };
         let size = parts.iter().map(|part| part.len()).sum::<usize>();
         // Whatever curl's default says, the scan has shown that this is JSON.

@@ -10,7 +10,7 @@ use crate::request::{Kind, Request};
 
 const TRANSFER: &str = "kv_transfer_params";
 
-pub(super) fn can_split(connector: Connector, request: &Request) -> bool {
+pub fn can_split(connector: Connector, request: &Request) -> bool {
     let is_set = |key| request.body.get(key).is_some_and(|value| value.text() != b"false");
     // A NIXL reply locates only the first prompt's cache. Embedded prompts come on top of those in `prompt`.
     let has_several_prompts = || request.batch_size.is_some_and(|size| size != 1) || is_set("prompt_embeds");
@@ -20,7 +20,7 @@ pub(super) fn can_split(connector: Connector, request: &Request) -> bool {
 }
 
 /// Prefill goes first, and its reply says where the cache is.
-pub(super) fn nixl(request: &Request, prefill: &mut Edits) {
+pub fn nixl(request: &Request, prefill: &mut Edits) {
     stop_after_prefill(request, prefill);
     prefill.set_text(TRANSFER, br#"{"do_remote_decode":true,"do_remote_prefill":false}"#);
 }
@@ -32,7 +32,7 @@ pub fn relay(reply: Bytes, decode: &mut Edits) -> bool {
 }
 
 /// Both legs go together, and meet by an id of ours.
-pub(super) fn mooncake(request: &Request, target: &Target, prefill: &mut Edits, decode: &mut Edits) {
+pub fn mooncake(request: &Request, target: &Target, prefill: &mut Edits, decode: &mut Edits) {
     stop_after_prefill(request, prefill);
     // Prefill keeps its cache only if it stops on the length limit.
     prefill.remove("stop");

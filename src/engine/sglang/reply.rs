@@ -1,41 +1,12 @@
-//! SGLang's disaggregation: both legs go out together and meet in a room on the prefill worker.
+//! What a prefill reply from SGLang says: a failure within a good status, and the prompt's logprobs.
 
 use bytes::Bytes;
 use http::StatusCode;
 use serde_json::Value;
 
 use crate::error::Refusal;
-use crate::fleet::Target;
 use crate::json::{Edits, Object};
 use crate::request::{Kind, Request};
-
-/// Each prompt of a batch gets its own bootstrap fields, so a batch of empty prompts would swell tenfold.
-const MAX_BATCH: usize = 65_536;
-
-pub(super) fn bootstrap(request: &Request, prefill: &Target, edits: &mut Edits) -> Result<(), Refusal> {
-    let (worker, batch) = (&prefill.worker, request.batch_size);
-    if let Some(size) = batch.filter(|size| *size > MAX_BATCH) {
-        return Err(Refusal::invalid(format!("A batch of {size} prompts is over the limit of {MAX_BATCH}.")));
-    }
-    let host = worker.config.url.host();
-    // Prefill's balancer derives the rank from the room, so the two must agree. A room is never 0, and a batch
-    // stays far below 2^63.
-    let ranks = u64::from(worker.dp_size);
-    let room = fastrand::u64(1..(1 << 62) / ranks) * ranks + u64::from(prefill.local);
-    if let Some(size) = batch {
-        edits.set("bootstrap_host", vec![host; size]);
-        edits.set("bootstrap_port", vec![worker.bootstrap_port; size]);
-        edits.set("bootstrap_room", Vec::from_iter((0..size as u64).map(|item| room + item * ranks)));
-    } else {
-        edits.set("bootstrap_host", host);
-        edits.set("bootstrap_port", worker.bootstrap_port);
-        edits.set("bootstrap_room", room);
-    }
-    if let Some(rank) = prefill.rank_for_worker(request.rank.is_some()) {
-        edits.set("disagg_prefill_dp_rank", rank);
-    }
-    Ok(())
-}
 
 /// The failure that a prefill reply with status 200 reports in its body, if any.
 pub fn failure_within(reply: &[u8]) -> Option<Refusal> {

@@ -2,8 +2,8 @@
 
 use crate::clock::Seconds;
 use crate::error::Diagnostic;
+use crate::observe::Recorded;
 use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher};
-use crate::telemetry::Recorded;
 
 /// Beyond any model's context, and a bound on the work that one line can cause.
 const MAX_TOKENS: u32 = 20_000_000;

@@ -5,7 +5,7 @@ use crate::clock::Seconds;
 use crate::request::{Block, Prompt};
 
 /// Each `u64` that comes first is the number of a lease.
-pub enum Deed<'a> {
+pub enum FleetEvent<'a> {
     Opened(u64, &'a Claim, Seconds),
     Answered(u64),
     /// With the answer's tokens.
@@ -18,12 +18,12 @@ pub enum Deed<'a> {
 }
 
 /// Runs on the request path, at times under the lock on the loads.
-pub type Observer = Box<dyn Fn(Deed) + Send + Sync>;
+pub type Observer = Box<dyn Fn(FleetEvent) + Send + Sync>;
 
 impl Fleet {
-    pub fn tell(&self, deed: Deed) {
+    pub fn emit(&self, event: FleetEvent) {
         if let Some(observer) = &*self.observer.load() {
-            observer(deed);
+            observer(event);
         }
     }
 }

@@ -72,7 +72,7 @@ pub fn worker_timed_out() -> Refusal {
 pub fn blame(fleet: &Fleet, target: &Target, context: &Context, cause: &str) {
     let (url, rank) = (target.worker.url(), target.rank());
     throttled!(warn, "{url} rank {rank} failed a request: {cause}");
-    if fleet.blame(target, clock::now(), &context.settings.config.health) {
+    if fleet.record_failure(target, clock::now(), &context.settings.config.health) {
         log::warn!("{url} rank {rank} is set aside for now");
     }
 }

@@ -3,7 +3,7 @@
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
 
-use crate::recent::Recent;
+use super::recent::Recent;
 
 /// From a cache hit on a small model to an hour-long generation.
 const LATENCY_BUCKETS: [f64; 20] = [

@@ -11,9 +11,9 @@ use super::report::Arrival;
 use crate::clock::{self, Seconds};
 use crate::control::{Gateway, ServedPool};
 use crate::fleet::{Fleet, Target};
-use crate::metrics::PoolMetrics;
+use crate::observe::Ended;
+use crate::observe::PoolMetrics;
 use crate::policy::Policy;
-use crate::recent::Ended;
 use crate::scheduler::Placement;
 
 static OPEN: AtomicUsize = AtomicUsize::new(0);

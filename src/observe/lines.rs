@@ -9,17 +9,17 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use serde::{Serialize, Serializer};
 
-use crate::config::{Files, Mistake};
+use crate::config::{ConfigError, Files};
 
 const STDOUT: &str = "-";
 
-pub fn locate(key: &str, stated: &Path, files: &Files) -> Result<PathBuf, Mistake> {
+pub fn locate(key: &str, stated: &Path, files: &Files) -> Result<PathBuf, ConfigError> {
     let path = if stated == STDOUT { stated.into() } else { files.locate(stated) };
     match path.with_file_name(".").is_dir() && !path.is_dir() {
         true => Ok(path),
         false => {
             let message = format!("{} is not a file in a folder that exists", path.display());
-            Err(Mistake::new(&["telemetry", key], message))
+            Err(ConfigError::new(&["telemetry", key], message))
         }
     }
 }

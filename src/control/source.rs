@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Settings;
-use crate::config::{Config, Files, Mistake, Source};
+use crate::config::{Config, ConfigError, Files, Source};
 use crate::error::Diagnostic;
 use crate::policy::Policy;
 use crate::scheduler::try_out;
 
 #[derive(Clone, Default)]
-pub struct Origin {
+pub struct ConfigSource {
     pub file: Option<PathBuf>,
     /// What stands in for a file.
     pub flags: Config,
@@ -21,7 +21,7 @@ pub struct Origin {
     pub admin: Option<SocketAddr>,
 }
 
-impl Origin {
+impl ConfigSource {
     /// Also gives the files that were read on the way, whether or not it succeeds.
     pub fn load(&self, running: Option<&Settings>) -> (Files, Result<Settings, Diagnostic>) {
         let mut files = self.file.as_deref().map(Files::beside).unwrap_or_default();
@@ -48,18 +48,19 @@ impl Origin {
         // What is safe depends on where the process really listens.
         let needs_restart = running.is_some_and(|running| running.config.server != config.server);
         config.server = running.map_or(config.server, |running| running.config.server.clone());
-        config.validate().map_err(|mistake| source.locate(mistake))?;
+        config.validate().map_err(|config_error| source.locate(config_error))?;
 
         let mut policies = BTreeMap::new();
         for (name, pool) in &config.pools {
             let policy = Policy::load(&pool.policy, &pool.params, files).map_err(|error| match error.position {
                 Some(_) => error,
-                None => source.locate(Mistake::new(&["pools", name, "policy"], error)),
+                None => source.locate(ConfigError::new(&["pools", name, "policy"], error)),
             });
             let policy = Arc::new(policy?);
             try_out(&policy, &config, pool)?;
             policies.insert(name.clone(), policy);
         }
-        Settings::new(config, policies, needs_restart, files, running).map_err(|mistake| source.locate(mistake))
+        Settings::new(config, policies, needs_restart, files, running)
+            .map_err(|config_error| source.locate(config_error))
     }
 }

@@ -11,16 +11,16 @@ use super::respond::client_left;
 use super::{Context, Proxy, Stop, body, stored};
 use crate::clock;
 use crate::control::ServedPool;
-use crate::engine::Plan;
+use crate::engine::plan::Plan;
 use crate::error::Refusal;
-use crate::policy::Demand;
+use crate::policy::RoutingRequest;
 use crate::request::route::stored_response_id;
 use crate::request::{Kind, Request, Route};
 use crate::scheduler::Placement;
 
 /// A request in search of a worker.
 pub struct Search {
-    demand: Demand,
+    routing: RoutingRequest,
     /// The pool that it is bound to, whatever its model.
     pool: Option<Arc<str>>,
 }
@@ -50,15 +50,15 @@ impl Proxy {
         // Any sooner, this would settle the prompt's hashes before the tokenizer could.
         context.record.arrival.iter_mut().for_each(|arrival| arrival.note_prompt(&request));
         let mut search = self.search(request, pool).map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
-        search.demand.worker = worker;
+        search.routing.worker = worker;
         // The search holds the body, and ends with the last moment at which a retry could need it.
         let answer = self.find_answer(session, context, search).await?;
         self.relay(session, context, answer, route).await
     }
 
     pub(super) fn search(&self, request: Arc<Request>, pool: Option<Arc<str>>) -> Result<Search, Refusal> {
-        let demand = self.pool_for(&request, pool.as_deref())?.pool.demand(request, clock::now());
-        Ok(Search { demand, pool })
+        let routing = self.pool_for(&request, pool.as_deref())?.pool.routing(request, clock::now());
+        Ok(Search { routing, pool })
     }
 
     async fn find_answer(
@@ -77,8 +77,8 @@ impl Proxy {
                 (Err(Stop::Refused(_)), Some(failure)) => return Answer::of_failure(failure),
                 (placed, _) => placed?,
             };
-            let (request, fleet) = (&search.demand.request, &served.pool.state.fleet);
-            if search.demand.attempt == 1 {
+            let (request, fleet) = (&search.routing.request, &served.pool.state.fleet);
+            if search.routing.attempt == 1 {
                 served.retries.earn(retries.budget);
             }
             let prefill = placement.prefill.as_ref().map(|lease| lease.target());
@@ -105,7 +105,7 @@ impl Proxy {
             };
 
             for target in &failure.targets {
-                search.demand.tried.push(target.id);
+                search.routing.tried.push(target.id);
                 match &failure.cause {
                     Cause::Broken(refusal) | Cause::Unreached(refusal) => {
                         blame(fleet, target, context, &refusal.message)
@@ -114,14 +114,14 @@ impl Proxy {
                 }
                 if let Cause::Unreached(_) = failure.cause {
                     // A worker's ranks all sit behind the one port.
-                    search.demand.tried.extend(served.pool.targets_of(target.worker.url()).iter().map(|rank| rank.id));
+                    search.routing.tried.extend(served.pool.targets_of(target.worker.url()).iter().map(|rank| rank.id));
                 }
             }
             let is_affordable = || matches!(failure.cause, Cause::Unreached(_)) || served.retries.spend();
-            if !(failure.is_retryable() && search.demand.attempt < retries.attempts.get() && is_affordable()) {
+            if !(failure.is_retryable() && search.routing.attempt < retries.attempts.get() && is_affordable()) {
                 return Answer::of_failure(failure);
             }
-            search.demand.attempt += 1;
+            search.routing.attempt += 1;
             last_failure = Some(failure);
         }
     }
@@ -131,17 +131,17 @@ impl Proxy {
         &self,
         session: &mut Session,
         context: &mut Context,
-        Search { demand, pool }: &Search,
+        Search { routing, pool }: &Search,
     ) -> Result<(Arc<ServedPool>, Placement), Stop> {
-        let mut served = self.pool_for(&demand.request, pool.as_deref())?;
+        let mut served = self.pool_for(&routing.request, pool.as_deref())?;
         context.record.routed(&served);
-        let mut outcome = served.pool.submit(demand, clock::now());
+        let mut outcome = served.pool.submit(routing, clock::now());
         let placement = loop {
             if let Some(outcome) = outcome {
                 break outcome?;
             }
             let ((deliver, delivery), since) = (oneshot::channel(), clock::now());
-            let _ticket = served.pool.wait(demand.clone(), since, Box::new(|outcome| _ = deliver.send(outcome)));
+            let _ticket = served.pool.wait(routing.clone(), since, Box::new(|outcome| _ = deliver.send(outcome)));
             // An upload that is passed through is still being sent, and cannot be watched.
             let is_read = session.is_body_done();
             let delivered = tokio::select! {
@@ -151,7 +151,7 @@ impl Proxy {
             };
             context.record.queued += clock::now() - since;
             // A reload may have moved the model to another pool meanwhile.
-            let former = std::mem::replace(&mut served, self.pool_for(&demand.request, pool.as_deref())?);
+            let former = std::mem::replace(&mut served, self.pool_for(&routing.request, pool.as_deref())?);
             context.record.routed(&served);
             outcome = delivered?.filter(|_| served.pool.state.is(&former.pool.state));
         };

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::message::{Bulletin, Change, GatewayId, Memory, Opening, Subject, encode};
+use super::message::{Change, Delta, GatewayId, Memory, Opening, Subject, encode};
 use crate::clock::Seconds;
-use crate::fleet::{Claim, Deed, Target};
+use crate::fleet::{Claim, FleetEvent, Target};
 
 /// Past this many, a census takes their place.
 const MAX_CHANGES: usize = 16_384;
@@ -19,7 +19,7 @@ const MAX_BLOCKS: usize = 4096;
 /// A census can be large, and takes a moment to come.
 const ASK_EVERY: Seconds = 0.25;
 
-pub struct Outbox {
+pub struct Journal {
     pub id: GatewayId,
     pub has_news: Notify,
     pending: Mutex<Pending>,
@@ -31,35 +31,35 @@ struct Pending {
     open: BTreeMap<u64, (Opening, Seconds)>,
     number: u64,
     changes: Vec<Change>,
-    owes_census: bool,
-    wants_census: bool,
+    owes_full_sync: bool,
+    wants_full_sync: bool,
     may_ask_at: Seconds,
     memories: VecDeque<Vec<u8>>,
     memory_bytes: usize,
 }
 
-impl Outbox {
+impl Journal {
     pub fn new() -> Self {
         Self { id: fastrand::u64(..), has_news: Notify::new(), pending: Mutex::default() }
     }
 
-    pub fn note(&self, deed: Deed) {
-        match deed {
-            Deed::Opened(lease, claim, sent) => self.pending.lock().opened(lease, claim, sent),
-            Deed::Answered(lease) => self.pending.lock().answered(lease),
-            Deed::Completed(lease, output) => self.pending.lock().ended(lease, Change::Completed(lease, output)),
-            Deed::Closed(lease) => self.pending.lock().ended(lease, Change::Closed(lease)),
-            Deed::Placed(_, prompt) if prompt.blocks.is_empty() => return,
-            Deed::Retracted(_, []) => return,
-            Deed::Placed(target, prompt) => {
+    pub fn note(&self, event: FleetEvent) {
+        match event {
+            FleetEvent::Opened(lease, claim, sent) => self.pending.lock().opened(lease, claim, sent),
+            FleetEvent::Answered(lease) => self.pending.lock().answered(lease),
+            FleetEvent::Completed(lease, output) => self.pending.lock().ended(lease, Change::Completed(lease, output)),
+            FleetEvent::Closed(lease) => self.pending.lock().ended(lease, Change::Closed(lease)),
+            FleetEvent::Placed(_, prompt) if prompt.blocks.is_empty() => return,
+            FleetEvent::Retracted(_, []) => return,
+            FleetEvent::Placed(target, prompt) => {
                 let blocks = prompt.blocks.iter().take(MAX_BLOCKS).map(|block| (block.hash, block.end));
                 self.remember(target, Subject::Prompt(prompt.tokens, blocks.collect()));
             }
-            Deed::Retracted(target, blocks) => {
+            FleetEvent::Retracted(target, blocks) => {
                 let hashes = blocks.iter().take(MAX_BLOCKS).map(|block| block.hash);
                 self.remember(target, Subject::Retraction(hashes.collect()));
             }
-            Deed::Bound(target, session) => self.remember(target, Subject::Session(session)),
+            FleetEvent::Bound(target, session) => self.remember(target, Subject::Session(session)),
         }
         self.has_news.notify_one();
     }
@@ -68,35 +68,35 @@ impl Outbox {
     pub fn start_over(&self) {
         let pending = &mut *self.pending.lock();
         pending.drop_changes();
-        (pending.wants_census, pending.may_ask_at) = (true, 0.0);
+        (pending.wants_full_sync, pending.may_ask_at) = (true, 0.0);
     }
 
-    pub fn ask_for_census(&self) {
-        self.pending.lock().wants_census = true;
+    pub fn ask_for_full_sync(&self) {
+        self.pending.lock().wants_full_sync = true;
     }
 
-    pub fn give_census(&self) {
-        self.pending.lock().owes_census = true;
+    pub fn give_full_sync(&self) {
+        self.pending.lock().owes_full_sync = true;
         self.has_news.notify_one();
     }
 
     /// The next bulletin, and the memories to go with it.
-    pub fn take(&self, now: Seconds) -> (Bulletin, Vec<Vec<u8>>) {
+    pub fn take(&self, now: Seconds) -> (Delta, Vec<Vec<u8>>) {
         let pending = &mut *self.pending.lock();
         let memories = Vec::from_iter(pending.memories.drain(..pending.memories.len().min(MEMORIES_PER_WRITE)));
         pending.memory_bytes -= memories.iter().map(Vec::len).sum::<usize>();
         if !pending.memories.is_empty() {
             self.has_news.notify_one();
         }
-        let wants_census = now >= pending.may_ask_at && std::mem::take(&mut pending.wants_census);
-        if wants_census {
+        let wants_full_sync = now >= pending.may_ask_at && std::mem::take(&mut pending.wants_full_sync);
+        if wants_full_sync {
             pending.may_ask_at = now + ASK_EVERY;
         }
         let aged = |(opening, sent): &(Opening, Seconds)| Opening { age: now - sent, ..opening.clone() };
-        let census = std::mem::take(&mut pending.owes_census).then(|| pending.open.values().map(aged).collect());
+        let full_sync = std::mem::take(&mut pending.owes_full_sync).then(|| pending.open.values().map(aged).collect());
         pending.number += 1;
         let changes = std::mem::take(&mut pending.changes);
-        (Bulletin { from: self.id, number: pending.number, changes, census, wants_census }, memories)
+        (Delta { from: self.id, number: pending.number, changes, full_sync, wants_full_sync }, memories)
     }
 
     fn remember(&self, target: &Target, of: Subject) {
@@ -141,6 +141,6 @@ impl Pending {
 
     /// The skipped number makes everyone go by the census.
     fn drop_changes(&mut self) {
-        (self.changes, self.number, self.owes_census) = (Vec::new(), self.number + 1, true);
+        (self.changes, self.number, self.owes_full_sync) = (Vec::new(), self.number + 1, true);
     }
 }

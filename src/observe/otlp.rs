@@ -10,7 +10,7 @@ use http::{HeaderName, StatusCode};
 use serde_json::{Value, json};
 
 use super::Entry;
-use crate::config::{Files, Mistake, OtlpConfig};
+use crate::config::{ConfigError, Files, OtlpConfig};
 use crate::error::excerpt;
 use crate::upstream::{Dialer, Endpoint};
 
@@ -41,23 +41,23 @@ struct Answer {
 }
 
 impl Collector {
-    pub fn new(config: &OtlpConfig, files: &mut Files) -> Result<Self, Mistake> {
-        let mistake = |key, message: String| Mistake::new(&["telemetry", "otlp", key], message);
+    pub fn new(config: &OtlpConfig, files: &mut Files) -> Result<Self, ConfigError> {
+        let config_error = |key, message: String| ConfigError::new(&["telemetry", "otlp", key], message);
         let sample = config.sample.unwrap_or(1.0);
         if !(0.0..=1.0).contains(&sample) {
-            return Err(mistake("sample", "the share is between 0 and 1".into()));
+            return Err(config_error("sample", "the share is between 0 and 1".into()));
         }
         let endpoint = Endpoint::new(config.url.clone());
         let mut head = endpoint.head("POST", if config.url.prefix().ends_with(PATH) { "" } else { PATH });
         head.extend(b"content-type: application/json\r\n");
         if let Some(key) = &config.api_key {
-            let key = key.read_one(files).map_err(|error| mistake("api_key", error))?;
+            let key = key.read_one(files).map_err(|error| config_error("api_key", error))?;
             head.extend(format!("authorization: Bearer {key}\r\n").bytes());
         }
         for (name, value) in &config.headers {
-            let name =
-                HeaderName::try_from(name).map_err(|_| mistake("headers", format!("{name:?} is no header name")))?;
-            let value = value.read_header(files).map_err(|error| mistake("headers", error))?;
+            let name = HeaderName::try_from(name)
+                .map_err(|_| config_error("headers", format!("{name:?} is no header name")))?;
+            let value = value.read_header(files).map_err(|error| config_error("headers", error))?;
             head.extend(format!("{name}: {value}\r\n").bytes());
         }
         Ok(Self { sample, service: config.service.clone().unwrap_or_else(|| "shunter".into()), endpoint, head })

@@ -9,8 +9,8 @@ use super::Record;
 use crate::clock::{self, Seconds};
 use crate::control::Gateway;
 use crate::fleet::Target;
+use crate::observe::{Destinations, Entry, Recorded, Trace};
 use crate::request::{Kind, Request};
-use crate::telemetry::{Destinations, Entry, Recorded, Trace};
 
 /// What is noted of a request as it arrives, if it is to be reported.
 pub struct Arrival {

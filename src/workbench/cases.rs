@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 use crate::clock::Seconds;
 use crate::config::{Config, Engine, Files, PoolConfig, Role, WorkerConfig};
 use crate::fleet::{Job, Outside, Status, Worker};
-use crate::policy::{Demand, Policy};
+use crate::policy::{Policy, RoutingRequest};
 use crate::request::{Block, Prompt, Request, Route, route};
 use crate::scheduler::{Decision, Pool, PoolState};
 
@@ -115,8 +115,8 @@ impl Table {
             workers,
             PoolState::default(),
         );
-        let demand = case.request.stage(&pool, targets)?;
-        let decide = || outcome(&pool, &demand, targets);
+        let routing = case.request.stage(&pool, targets)?;
+        let decide = || outcome(&pool, &routing, targets);
 
         match &case.expect {
             Expected::One(expected) => check_in_turn(std::slice::from_ref(expected), decide),
@@ -169,8 +169,8 @@ fn plain(outcome: &str) -> String {
     Vec::from_iter(outcome.to_lowercase().replace('+', " + ").split_whitespace()).join(" ")
 }
 
-fn outcome(pool: &Pool, demand: &Demand, targets: &[TargetFacts]) -> Result<String> {
-    let decision = pool.decide(demand, NOW);
+fn outcome(pool: &Pool, routing: &RoutingRequest, targets: &[TargetFacts]) -> Result<String> {
+    let decision = pool.decide(routing, NOW);
     if let Some(error) = pool.state.script_errors.last.lock().take() {
         bail!(error);
     }
@@ -201,7 +201,7 @@ impl TargetFacts {
 
 impl RequestFacts {
     /// Builds the request, and puts the pool in the stated condition.
-    fn stage(&self, pool: &Pool, targets: &[TargetFacts]) -> Result<Demand> {
+    fn stage(&self, pool: &Pool, targets: &[TargetFacts]) -> Result<RoutingRequest> {
         let ends: BTreeSet<_> =
             targets.iter().filter_map(|facts| facts.cached_tokens).chain([self.shared_tokens]).collect();
         let longest = ends.last().copied().unwrap_or(0);
@@ -255,11 +255,11 @@ impl RequestFacts {
             prompt: Prompt { tokens, blocks }.into(),
             ..request.map_err(|refusal| anyhow::anyhow!(refusal.message))?
         };
-        let demand = pool.demand(request.into(), NOW - f64::from(self.waited_ms) / 1e3);
-        Ok(Demand {
-            gap_tokens: self.gap_tokens.unwrap_or(demand.gap_tokens),
+        let routing = pool.routing(request.into(), NOW - f64::from(self.waited_ms) / 1e3);
+        Ok(RoutingRequest {
+            gap_tokens: self.gap_tokens.unwrap_or(routing.gap_tokens),
             attempt: self.attempt.unwrap_or(1),
-            ..demand
+            ..routing
         })
     }
 }

@@ -1,8 +1,10 @@
 //! Reports of single requests: the access log, OTLP spans and the recorded trace. No request ever waits for them.
 
 mod lines;
+mod metrics;
 mod otlp;
 mod outbox;
+mod recent;
 mod recording;
 mod trace;
 
@@ -15,12 +17,14 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use metrics::PoolMetrics;
+pub use recent::Ended;
 pub use recording::Recorded;
 pub use trace::Trace;
 
 use self::otlp::Collector;
 use self::outbox::{ENTRY_BYTES, Outbox};
-use crate::config::{Files, Mistake, TelemetryConfig};
+use crate::config::{ConfigError, Files, TelemetryConfig};
 
 /// How long an exit waits for a slow disk or collector.
 const FLUSH: Duration = Duration::from_secs(2);
@@ -34,7 +38,7 @@ pub struct Destinations {
 
 impl Destinations {
     /// `None` if there are none.
-    pub fn new(config: &TelemetryConfig, files: &mut Files) -> Result<Option<Arc<Self>>, Mistake> {
+    pub fn new(config: &TelemetryConfig, files: &mut Files) -> Result<Option<Arc<Self>>, ConfigError> {
         let locate = |key, path: &Option<PathBuf>| {
             path.as_ref().map(|path| lines::locate(key, path, files).map(Arc::new)).transpose()
         };

@@ -14,7 +14,7 @@ use crate::request::{Request, mix};
 
 /// A request, and how its search for a target has gone so far.
 #[derive(Clone)]
-pub struct Demand {
+pub struct RoutingRequest {
     pub request: Arc<Request>,
     pub arrived: Seconds,
     /// The pool's work clock at that time.
@@ -27,10 +27,12 @@ pub struct Demand {
     pub tried: Vec<u64>,
     /// The URL of the one worker that can serve it.
     pub worker: Option<Arc<str>>,
+    /// A worker has found the prompt too long for a context of this many tokens, so only a longer one will do.
+    pub too_long_for: Option<u32>,
 }
 
-pub struct Question {
-    pub demand: Demand,
+pub struct PickContext {
+    pub routing: RoutingRequest,
     pub leg: Role,
     pub now: Seconds,
     pub fleet: Arc<Fleet>,
@@ -40,12 +42,12 @@ pub struct Question {
     pub eligible: Arc<[u32]>,
     /// Those that could take the decode leg, if there is one.
     pub decoders: Option<Arc<[u32]>>,
-    pub notes: Notes,
+    pub effects: Effects,
 }
 
 /// What the script did on the way to its verdict.
 #[derive(Default)]
-pub struct Notes {
+pub struct Effects {
     /// Set once it has asked the prefix index.
     pub matched: OnceLock<Match>,
     /// A hash of the headers and fields that it read. Requests that differ here may be bound for different targets.
@@ -56,28 +58,28 @@ pub struct Notes {
     pub choice: Mutex<Option<(u32, Arc<[f64]>)>>,
 }
 
-impl Notes {
+impl Effects {
     /// The position that the script last chose by a column.
-    pub fn favourite(&self) -> Option<u32> {
+    pub fn best_target(&self) -> Option<u32> {
         self.choice.lock().as_ref().map(|(position, _)| *position)
     }
 }
 
-impl Question {
+impl PickContext {
     pub fn request(&self) -> &Request {
-        &self.demand.request
+        &self.routing.request
     }
 
     pub fn matched(&self) -> &Match {
-        self.notes.matched.get_or_init(|| {
+        self.effects.matched.get_or_init(|| {
             let blocks = &self.request().prompt().blocks;
             self.fleet.index.lock().find(blocks)
         })
     }
 
     pub fn note_trait(&self, value: impl Hash) {
-        let traits = self.notes.traits.load(Ordering::Relaxed);
-        self.notes.traits.store(FixedState::with_seed(traits).hash_one(value), Ordering::Relaxed);
+        let traits = self.effects.traits.load(Ordering::Relaxed);
+        self.effects.traits.store(FixedState::with_seed(traits).hash_one(value), Ordering::Relaxed);
     }
 
     /// Hashes a script's key, alike on every gateway and apart for each tenant.

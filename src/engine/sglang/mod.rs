@@ -1,0 +1,4 @@
+//! SGLang.
+
+pub mod plan;
+pub mod reply;
