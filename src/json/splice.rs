@@ -3,7 +3,7 @@
 use serde::Serialize;
 use smallvec::{SmallVec, smallvec};
 
-use super::Object;
+use super::object::Object;
 
 #[derive(Clone, Default)]
 pub struct Edits {

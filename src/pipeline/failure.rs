@@ -48,7 +48,7 @@ impl Failure {
 impl From<upstream::Error> for Cause {
     fn from(error: upstream::Error) -> Self {
         match error {
-            upstream::Error::Connect(_) => Self::Unreached(worker_failed(error)),
+            upstream::Error::Local(_) | upstream::Error::Connect(_) => Self::Unreached(worker_failed(error)),
             upstream::Error::Transfer(_) => Self::Broken(worker_failed(error)),
         }
     }

@@ -17,7 +17,7 @@ use crate::fleet::Lease;
 use crate::json::Object;
 use crate::request::route::PASSTHROUGH;
 use crate::request::{RANK_HEADER, Request};
-use crate::upstream::{Dialer, connect_failure};
+use crate::upstream::{self, Dialer};
 
 pub struct Forwarding {
     lease: Lease,
@@ -117,7 +117,7 @@ pub fn failure(session: &mut Session, context: &Context, error: &Error) -> Stop 
             return body::too_slow().into();
         }
         (_, ErrorType::ReadTimedout | ErrorType::WriteTimedout) => worker_timed_out(),
-        _ => worker_failed(connect_failure(error)),
+        _ => worker_failed(upstream::Error::of_pingora(error)),
     };
     if let Some(sent) = &context.passthrough {
         blame(sent.lease.fleet(), sent.lease.target(), context, &refusal.message);

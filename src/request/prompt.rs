@@ -4,7 +4,7 @@
 
 use twox_hash::XxHash3_64;
 
-use super::Route;
+use super::route::Route;
 use crate::json::{self, Object, Token, Value};
 
 pub const BYTES_PER_TOKEN: usize = 4;

@@ -3,14 +3,15 @@
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::BytesMut;
 use smallvec::SmallVec;
-use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use super::dial::Socket;
 
+pub const MAX_HEAD: usize = 64 * 1024;
 pub const READ_BYTES: usize = 2048;
 /// After moving this much at once, a task lets other clients' tokens through.
 pub const TURN_BYTES: usize = 512 << 10;
@@ -22,6 +23,12 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Whether the worker has neither closed nor written since the last reply. The runtime knows without a system call.
+    pub fn is_quiet(&mut self) -> bool {
+        let context = &mut Context::from_waker(Waker::noop());
+        Pin::new(&mut self.stream).poll_read(context, &mut ReadBuf::new(&mut [0])).is_pending()
+    }
+
     /// Writes the request and waits for the reply's first bytes. False if they came before it was all written, as
     /// when a worker refuses a body by its length.
     pub async fn exchange(&mut self, request: &[&[u8]]) -> io::Result<bool> {
@@ -47,7 +54,12 @@ impl Connection {
                     Poll::Pending => break,
                 }
             }
-            pin!(self.fill(READ_BYTES)).poll(context)
+            loop {
+                ready!(pin!(self.fill(READ_BYTES)).poll(context))?;
+                if sent_whole.is_some() || !is_only_informational(&self.buffer) {
+                    return Poll::Ready(io::Result::Ok(()));
+                }
+            }
         })
         .await?;
         Ok(sent_whole == Some(true))
@@ -69,4 +81,12 @@ impl Connection {
             _ => Ok(()),
         }
     }
+}
+
+/// Whether these bytes hold no more than 1xx heads, after which the worker still waits for the rest of the request.
+fn is_only_informational(received: &[u8]) -> bool {
+    const STATUS_AT: usize = "HTTP/1.1 ".len();
+    let later_heads = memchr::memmem::find_iter(received, b"\r\n\r\n").map(|end| end + 4);
+    let mut statuses = std::iter::once(0).chain(later_heads).filter_map(|head| received.get(head + STATUS_AT));
+    received.len() <= MAX_HEAD && statuses.all(|digit| *digit == b'1')
 }

@@ -9,10 +9,10 @@ use bytes::{Buf, Bytes};
 use http::{HeaderName, HeaderValue, StatusCode};
 use pingora::http::ResponseHeader;
 
-use super::connection::{Connection, READ_BYTES};
-use super::{Endpoint, Framing};
+use super::connection::{Connection, MAX_HEAD, READ_BYTES};
+use super::framing::Framing;
+use super::idle::IdleConnections;
 
-const MAX_HEAD: usize = 64 * 1024;
 const MAX_READ: usize = 128 * 1024;
 
 pub struct Reply {
@@ -20,13 +20,13 @@ pub struct Reply {
     pub is_event_stream: bool,
     /// The status and the headers that are meant for the client, until someone takes them.
     pub head: Option<Box<ResponseHeader>>,
-    /// A piece of the body that `peek` has read.
+    /// A chunk of the body that `peek` has read.
     ahead: Bytes,
     framing: Framing,
     read_size: usize,
     connection: Option<Connection>,
     /// Where the connection goes, if it can be used again.
-    home: Option<Arc<Endpoint>>,
+    home: Option<Arc<IdleConnections>>,
 }
 
 /// Headers that describe one connection and must not cross to the next.
@@ -37,7 +37,7 @@ pub fn is_hop_by_hop(name: &HeaderName) -> bool {
 }
 
 impl Reply {
-    pub(super) async fn read(mut connection: Connection, home: Option<Arc<Endpoint>>) -> io::Result<Self> {
+    pub(super) async fn read(mut connection: Connection, home: Option<Arc<IdleConnections>>) -> io::Result<Self> {
         loop {
             match Self::parse_head(&mut connection)? {
                 Some((reply, _)) if reply.status.is_informational() => {}
@@ -70,6 +70,9 @@ impl Reply {
                 "transfer-encoding" if says("chunked") => framing = Framing::ChunkSize,
                 "content-length" if framing == Framing::UntilClose => {
                     framing = Framing::Length(text().parse().map_err(malformed)?);
+                }
+                "content-length" if matches!(framing, Framing::Length(first) if text().parse() != Ok(first)) => {
+                    return Err(malformed("two lengths that differ"));
                 }
                 "connection" => keeps_alive &= !says("close"),
                 "content-length" | "date" => {}
@@ -109,14 +112,14 @@ impl Reply {
 
     /// All the body that has arrived, which is empty only at the end. Safe to cancel.
     pub async fn next(&mut self) -> io::Result<Bytes> {
-        let mut piece = std::mem::take(&mut self.ahead);
-        while piece.is_empty()
+        let mut chunk = std::mem::take(&mut self.ahead);
+        while chunk.is_empty()
             && let Some(connection) = &mut self.connection
         {
-            piece = self.framing.decode(&mut connection.buffer)?;
+            chunk = self.framing.decode(&mut connection.buffer)?;
             if self.framing == Framing::DONE {
                 self.release();
-            } else if piece.is_empty() {
+            } else if chunk.is_empty() {
                 // Reads grow while the worker fills them, so a large answer takes few and a token stream little room.
                 match connection.fill(self.read_size).await {
                     Err(error)
@@ -130,10 +133,10 @@ impl Reply {
                 }
             }
         }
-        Ok(piece)
+        Ok(chunk)
     }
 
-    /// The rest of the body in one piece, of at most `limit` bytes.
+    /// The rest of the body at once, of at most `limit` bytes.
     pub async fn collect(&mut self, limit: usize) -> io::Result<Bytes> {
         let first = self.next().await?;
         if self.remaining() == Some(0) {
