@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Seconds};
-use crate::config::Engine;
 use crate::control::{Gateway, Reloads, ServedPool, Snapshot};
+use crate::engine::probe::{keeps_prefilled_cache, reports_load};
 use crate::error::Diagnostic;
 use crate::fleet::{self, Fleet, OutlierState, Target, Totals};
 use crate::pipeline;
@@ -49,6 +49,8 @@ pub struct TargetStatus {
     pub rank: i64,
     pub role: String,
     pub engine: String,
+    /// The most tokens that a prompt and its answer may have together, if the worker says.
+    pub context_tokens: Option<u32>,
     pub labels: BTreeMap<String, String>,
     pub state: State,
     /// Whether its state would be `up` if it were not set to drain.
@@ -105,8 +107,9 @@ impl Status {
 
 impl PoolStatus {
     fn of(gateway: &Gateway, ServedPool { pool, models, discovery_errors, .. }: &ServedPool, now: Seconds) -> Self {
-        let (fleet, errors) = (&pool.state.fleet, &pool.state.script_errors);
-        let (prefix_blocks, last_script_error) = (fleet.prefix_blocks(), errors.last.lock().clone());
+        let fleet = &pool.state.fleet;
+        let errors = &pool.state.script_errors;
+        let last_script_error = errors.last.lock().clone();
         let gateways = gateway.replicas.gateways(&pool.name);
         Self {
             name: pool.name.to_string(),
@@ -116,7 +119,7 @@ impl PoolStatus {
             script_errors: errors.count.load(Ordering::Relaxed),
             last_script_error,
             queued: pool.state.waiting(),
-            prefix_blocks,
+            prefix_blocks: fleet.prefix_blocks(),
             cache_event_ranks: fleet.live_feeds.load(Ordering::Relaxed),
             gateways,
             discovery_errors: discovery_errors.clone(),
@@ -132,19 +135,16 @@ impl PoolStatus {
 impl TargetStatus {
     fn of(target: &Target, fleet: &Fleet, is_cut_off: bool, now: Seconds) -> Self {
         let worker = &target.worker;
-        let (url, role, engine) = (worker.url().into(), worker.role.name().into(), worker.engine.name().into());
-        let labels = worker.config.labels.clone();
         let cause = if let fleet::Status::Down(cause) = &worker.status { Some(cause.clone()) } else { None };
 
         let load = fleet.load(target, now);
         // What an engine last reported says nothing once it is down.
         let outside = if worker.status == fleet::Status::Up { load.outside.unwrap_or(0.0) } else { 0.0 };
-        // SGLang's prefill answers only once it has handed the cache over.
-        let unfetched = if worker.engine == Engine::Vllm { load.unfetched } else { 0 };
+        let unfetched = if keeps_prefilled_cache(worker.engine) { load.unfetched } else { 0 };
         // Until its load is first read, it may be serving anyone, such as the process that this one took over from.
         let is_counted = cause.is_some() || load.outside.is_some();
         // Where the engine gives no figures, only the store tells of the replicas' requests.
-        let is_blind = is_cut_off && (cause.is_some() || worker.engine == Engine::Openai);
+        let is_blind = is_cut_off && (cause.is_some() || !reports_load(worker.engine));
         let is_idle = is_counted && !is_blind && load.own + load.mirrored + unfetched == 0 && outside == 0.0;
         let is_up = worker.status == fleet::Status::Up && load.outlier_state != OutlierState::Ejected;
         let state = match worker.status {
@@ -156,11 +156,12 @@ impl TargetStatus {
             fleet::Status::Up => State::Ejected,
         };
         Self {
-            url,
+            url: worker.url().into(),
             rank: target.rank(),
-            role,
-            engine,
-            labels,
+            role: worker.role.name().into(),
+            engine: worker.engine.name().into(),
+            context_tokens: worker.context_tokens,
+            labels: worker.config.labels.clone(),
             state,
             is_up,
             cause,

@@ -11,10 +11,10 @@ use tokio::runtime::Runtime;
 
 use super::terminal::inert;
 use crate::config::WorkerUrl;
-use crate::control::ADMIN_TOKEN_VARIABLE;
+use crate::control::{ADMIN_TOKEN_VARIABLE, ControlRequest};
 use crate::upstream::{Dialer, Endpoint};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ANSWER: usize = 256 << 20;
 
 #[derive(clap::Args)]
@@ -31,8 +31,7 @@ fn parse_url(text: &str) -> Result<WorkerUrl, &'static str> {
 
 pub struct Remote {
     url: WorkerUrl,
-    /// The `Authorization` line, or nothing.
-    credentials: String,
+    token: Option<String>,
     dialer: Dialer,
     runtime: Runtime,
 }
@@ -44,15 +43,15 @@ impl Remote {
         HeaderValue::from_str(token).map_err(|_| anyhow!("{ADMIN_TOKEN_VARIABLE} holds a control character"))?;
         Ok(Self {
             url: admin,
-            credentials: if token.is_empty() { String::new() } else { format!("authorization: Bearer {token}\r\n") },
-            dialer: Dialer::new(PATIENCE),
+            token: (!token.is_empty()).then(|| token.into()),
+            dialer: Dialer::new(TIMEOUT),
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         })
     }
 
     pub fn ask<T: DeserializeOwned>(&self, method: &str, path: &str, body: &[u8]) -> Result<T> {
         let answer =
-            self.runtime.block_on(async { tokio::time::timeout(PATIENCE, self.send(method, path, body)).await? });
+            self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, self.send(method, path, body)).await? });
         let (status, answer) =
             answer.with_context(|| format!("no answer from {}; is the gateway running?", self.url))?;
         let stranger = || format!("{} is not the admin listener of this version of shunter", self.url);
@@ -68,10 +67,8 @@ impl Remote {
     }
 
     async fn send(&self, method: &str, path: &str, body: &[u8]) -> Result<(StatusCode, Bytes)> {
-        let endpoint = Endpoint::new(self.url.clone());
-        let (head, rest) = (endpoint.head(method, path), format!("content-length: {}\r\n\r\n", body.len()));
-        let mut reply =
-            endpoint.send(&self.dialer, &[&head, self.credentials.as_bytes(), rest.as_bytes(), body]).await?;
+        let request = ControlRequest::new(method.parse()?, path).bearer(self.token.as_deref()).body(body);
+        let mut reply = request.send(&Endpoint::new(self.url.clone()), &self.dialer).await?;
         Ok((reply.status, reply.collect(MAX_ANSWER).await?))
     }
 }

@@ -59,7 +59,8 @@ pub fn run(Options { json, watch, wait_drained, timeout, admin }: Options) -> Re
 
 /// A worker that is not set to drain is waited for too, as the file may have been saved only a moment ago.
 fn wait_until_drained(remote: &Remote, url: &str, timeout: Duration) -> Result<()> {
-    let (started, mut last_told) = (Instant::now(), String::new());
+    let started = Instant::now();
+    let mut last_progress = String::new();
     loop {
         let status: Status = remote.ask("GET", "/status", &[])?;
         let urls = || targets(&status).map(|target| target.url.as_str());
@@ -71,9 +72,9 @@ fn wait_until_drained(remote: &Remote, url: &str, timeout: Duration) -> Result<(
         if started.elapsed() >= timeout {
             bail!("gave up after {}: {progress}", humantime::format_duration(timeout));
         }
-        if progress != last_told {
+        if progress != last_progress {
             eprintln!("{progress}");
-            last_told = progress;
+            last_progress = progress;
         }
         sleep(Duration::from_millis(200));
     }

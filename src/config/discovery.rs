@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::values::any_case;
-use super::{Period, Role, Secret, WorkerUrl};
+use super::kinds::Role;
+use super::secret::Secret;
+use super::values::{Period, WorkerUrl, any_case};
 
 /// The pods that match a selector, each of which is a worker.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]

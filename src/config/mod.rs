@@ -2,6 +2,7 @@
 
 mod discovery;
 mod files;
+mod kinds;
 mod parse;
 mod pool;
 mod replicas;
@@ -20,8 +21,9 @@ use serde::Deserialize;
 
 pub use discovery::{Kubernetes, PodPort, Pods};
 pub use files::Files;
+pub use kinds::{Connector, Engine, Role};
 pub use parse::{ConfigError, Source};
-pub use pool::{CacheEvents, Connector, Engine, Numbering, OnError, PoolConfig, Role, WorkerConfig};
+pub use pool::{CacheEvents, Numbering, OnError, PoolConfig, WorkerConfig};
 pub use replicas::Replicas;
 pub use secret::{Secret, Secrets};
 pub use telemetry::{OtlpConfig, TelemetryConfig};
@@ -142,9 +144,9 @@ pub struct Timeouts {
     pub first_byte: Period,
     /// From sending a request that is not streamed to its answer.
     pub whole_answer: Period,
-    /// Between two pieces of an answer.
+    /// Between two chunks of an answer.
     pub idle: Period,
-    /// For a client to send a head, or to send or take the next piece. A whole upload may take ten times this.
+    /// For a client to send a head, or to send or take the next chunk. A whole upload may take ten times this.
     pub client: Period,
     /// In the queue behind `hold`.
     pub queue: Period,
@@ -186,13 +188,13 @@ impl Default for Retries {
 pub struct Health {
     /// Between health checks, each of which also reads the engine's load.
     pub interval: Period,
-    /// For a worker to answer a check.
+    /// For a worker to answer a check. One that is slow gets longer.
     pub timeout: Period,
     /// Failed checks in a row that mark a worker down. A refused connection does so at once.
     pub down_after: NonZeroU32,
-    /// Failed requests in a row that set a target aside.
+    /// Failed requests in a row that eject a target.
     pub eject_after: NonZeroU32,
-    /// How long it stays aside. Each relapse doubles this, up to 64 times.
+    /// How long it stays ejected. Each relapse doubles this, up to 64 times.
     pub eject_for: Period,
 }
 

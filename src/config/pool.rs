@@ -7,8 +7,10 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{any_case, weight};
-use super::{Pods, Secret, WorkerUrl};
+use super::discovery::Pods;
+use super::kinds::{Connector, Engine, Role};
+use super::secret::Secret;
+use super::values::{WorkerUrl, any_case, weight};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -120,34 +122,6 @@ impl WorkerConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Engine {
-    Sglang,
-    Vllm,
-    /// Any compatible server.
-    #[default]
-    Openai,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Connector {
-    #[default]
-    Nixl,
-    Mooncake,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    /// Both prefills and decodes.
-    #[default]
-    Regular,
-    Prefill,
-    Decode,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Numbering {
@@ -162,24 +136,4 @@ pub enum Numbering {
 pub enum OnError {
     LeastLoaded,
     Reject,
-}
-
-impl Engine {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Sglang => "sglang",
-            Self::Vllm => "vllm",
-            Self::Openai => "openai",
-        }
-    }
-}
-
-impl Role {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Regular => "regular",
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-        }
-    }
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::Secret;
+use super::secret::Secret;
 
 /// Shares load, prefix placement and sticky sessions with other gateways that have pools of the same names.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::Files;
+use super::files::Files;
 
 /// A key, or where to find it. A file or variable may hold several, one to a line, with `#` comments.
 #[derive(Clone, PartialEq, Deserialize, JsonSchema)]

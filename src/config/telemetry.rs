@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Secret, WorkerUrl};
+use super::secret::Secret;
+use super::values::WorkerUrl;
 
 /// Where each request is reported.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

@@ -104,6 +104,11 @@ impl WorkerUrl {
         Self(url)
     }
 
+    /// The same host, at another port that speaks plain HTTP.
+    pub fn plain_at_port(&self, port: u16) -> Self {
+        format!("http://{}:{port}", self.host()).parse().expect("a URL's host and a port make a URL")
+    }
+
     pub fn prefix(&self) -> &str {
         self.0.path().trim_end_matches('/')
     }

@@ -2,17 +2,24 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
-use super::Snapshot;
+use super::lookup::ModelLookup;
 use super::registry::Registry;
+use super::snapshot::Snapshot;
 use crate::error::Diagnostic;
-use crate::observe::PoolMetrics;
-use crate::observe::Telemetry;
+use crate::observe::{PoolMetrics, Telemetry};
 use crate::replicas::Replicas;
+
+/// How long readiness waits for workers that neither answer nor refuse.
+const FIRST_PROBES: Duration = Duration::from_secs(10);
+/// How long a request waits for the workers to list its model.
+const LOOKUP_TIMEOUT: Duration = Duration::from_millis(750);
 
 pub struct Gateway {
     pub snapshot: ArcSwap<Snapshot>,
@@ -24,6 +31,9 @@ pub struct Gateway {
     pub stopping: AtomicBool,
     pub replicas: Replicas,
     pub registry: Registry,
+    /// Signalled after each new snapshot.
+    pub(super) published: Notify,
+    pub(super) lookup: ModelLookup,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -44,10 +54,44 @@ impl Gateway {
             stopping: AtomicBool::new(false),
             replicas: Replicas::default(),
             registry,
+            published: Notify::new(),
+            lookup: ModelLookup::default(),
         }
     }
 
-    /// For a model that no worker is known to serve: asks the workers again, at a bounded rate, and returns once the
-    /// snapshot has their answers.
-    pub async fn look_for_model(&self, _model: &str) {}
+    /// Asks the workers again for a model that none is known to serve, at a bounded rate. It returns once the snapshot
+    /// has the model, the workers have answered without it, or a short time has passed.
+    pub async fn look_for_model(&self, model: &str) {
+        // A lone pool takes any name, so its clients may always send one that no worker lists.
+        if self.snapshot.load().pools.len() == 1 && !self.lookup.is_worth_asking_for(model) {
+            return;
+        }
+        let search = async {
+            if self.lookup.is_listed(model, self.snapshot.load_full()).await {
+                let has_model = |snapshot: &Snapshot| {
+                    let mut workers = snapshot.pools.iter().flat_map(|served| &served.pool.workers);
+                    workers.any(|worker| worker.models.iter().any(|card| card.id == model))
+                };
+                self.wait_until(has_model).await;
+                self.lookup.record_found(model);
+            }
+        };
+        _ = tokio::time::timeout(LOOKUP_TIMEOUT, search).await;
+    }
+
+    /// Waits until every worker has been found up or down.
+    pub async fn probed(&self) {
+        let all_known = self.wait_until(|snapshot| !snapshot.pools.iter().any(|served| served.is_starting()));
+        _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
+    }
+
+    async fn wait_until(&self, holds: impl Fn(&Snapshot) -> bool) {
+        loop {
+            let published = self.published.notified();
+            if holds(&self.snapshot.load()) {
+                return;
+            }
+            published.await;
+        }
+    }
 }

@@ -3,18 +3,23 @@
 //! `watch` notices an edit, `source` loads it, and `publisher` makes the next `snapshot` of it. The publisher also
 //! takes workers from `discovery` and the `registry`, and what each is and how it fares from its `monitor`.
 
+mod checker;
+mod client;
 mod discovery;
+mod failures;
 mod gateway;
+mod lookup;
 mod monitor;
-mod probe;
+mod prober;
 mod publisher;
 mod queue;
-pub mod readings;
+mod rate_limit;
 mod registry;
 mod retry_budget;
 mod settings;
 mod snapshot;
 mod source;
+mod supervise;
 mod tls;
 mod watch;
 
@@ -24,21 +29,31 @@ use anyhow::Result;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinHandle;
 
+pub use client::ControlRequest;
 pub use gateway::{Gateway, Reloads};
 pub use settings::{ADMIN_TOKEN_VARIABLE, Settings, Tenant};
 pub use snapshot::{ServedPool, Snapshot};
 pub use source::ConfigSource;
+pub use supervise::supervise;
 pub use watch::Reread;
 
 use self::publisher::Publisher;
 use self::registry::Registry;
 use crate::config::Files;
 
+/// The parser of vLLM's metrics, under the path by which it is fuzzed.
+pub mod readings {
+    pub use crate::engine::vllm::load::parse as vllm;
+}
+
 /// Publishes the first snapshot and starts the tasks that renew it. The handle ends only if they have failed.
 pub fn start(source: ConfigSource, files: Files, settings: Settings) -> Result<(Arc<Gateway>, Reread, JoinHandle<()>)> {
-    let (settings, changed) = (Arc::new(settings), Arc::new(Notify::new()));
+    let settings = Arc::new(settings);
+    let changed = Arc::new(Notify::new());
     let registry = Registry::open(changed.clone())?;
     let gateway = Arc::new(Gateway::new(Snapshot::new(settings.clone(), Vec::new()), registry));
+    let save = |gateway: Arc<Gateway>| async move { gateway.registry.keep_saved().await };
+    supervise("saving the registered workers", gateway.clone(), save).detach();
     let (loaded, versions) = mpsc::unbounded_channel();
     let renewal = tokio::spawn(Publisher::new(gateway.clone(), settings.clone(), changed).run(versions));
     Ok((gateway, watch::spawn(source, files, settings, loaded)?, renewal))

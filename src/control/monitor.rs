@@ -1,40 +1,52 @@
-//! One task for each worker, which keeps its report and its load up to date.
+//! One task for each worker, which checks it at intervals and publishes what it finds.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::probe::{Probe, ProbeError};
-use super::{Gateway, Snapshot};
+use super::checker::{Check, Checker, needs_engine_ids};
+use super::failures::{Failures, HealthVerdict, next_timeout};
+use super::gateway::Gateway;
+use super::rate_limit::RateLimit;
+use super::supervise::supervise;
 use crate::clock::{self, Seconds};
-use crate::config::{Connector, Engine, Health, PoolConfig, Role, WorkerConfig, WorkerUrl};
+use crate::config::{PoolConfig, WorkerConfig, WorkerUrl};
+use crate::engine::pages::ProbeError;
 use crate::events::Subscription;
-use crate::fleet::{Description, Fleet, Report, Status, Target, Worker};
-use crate::upstream::{self, Endpoint};
+use crate::fleet::{Report, Status, Worker};
+use crate::throttle::throttled;
+use crate::upstream::Endpoint;
 
-/// Workers can be resized and can load adapters while running.
-const DESCRIBE_EVERY: Seconds = 10.0;
-/// The least time between checks that failed requests set off.
-const MIN_PAUSE: Duration = Duration::from_millis(50);
+/// The time between the extra checks that failing requests set off, once a first few have run.
+const EXTRA_CHECK_PERIOD: Seconds = 0.5;
 
 pub struct Monitor {
     endpoint: Arc<Endpoint>,
-    report: Arc<Mutex<Report>>,
-    task: Option<AbortOnDropHandle<Option<()>>>,
+    record: Arc<Mutex<WorkerRecord>>,
+    task: Option<AbortOnDropHandle<()>>,
+}
+
+/// What the task leaves for the publisher.
+#[derive(Default)]
+struct WorkerRecord {
+    report: Report,
+    /// When the server at this address was last found gone or replaced.
+    lost_at: Option<Seconds>,
 }
 
 impl Monitor {
     pub fn new(url: &WorkerUrl) -> Self {
-        Self { endpoint: Endpoint::new(url.clone()), report: Arc::default(), task: None }
+        Self { endpoint: Endpoint::new(url.clone()), record: Arc::default(), task: None }
     }
 
     /// The worker as its pool states it, completed by what it has reported.
     pub fn worker(&self, config: WorkerConfig, pool: &PoolConfig) -> Worker {
-        let mut worker = Worker::new(self.endpoint.clone(), config, pool.engine, self.report.lock().clone());
+        let report = self.record.lock().report.clone();
+        let mut worker = Worker::new(self.endpoint.clone(), config, pool.engine, report);
         // A change of connector or role has come since its last check.
         if worker.status == Status::Up
             && needs_engine_ids(pool.connector.unwrap_or_default(), &worker)
@@ -46,153 +58,129 @@ impl Monitor {
         worker
     }
 
-    pub fn is_down(&self) -> bool {
-        matches!(self.report.lock().status, Status::Down(_))
+    /// Whether the worker is down, or its address may have passed to another server at or after `since`.
+    pub fn is_in_doubt(&self, since: Seconds) -> bool {
+        let record = self.record.lock();
+        matches!(record.report.status, Status::Down(_)) || record.lost_at >= Some(since)
     }
 
-    /// To be called once the worker is in the snapshot, which is where the task reads its settings.
+    /// Starts the task. The worker must be in the snapshot, which is where the task reads its settings.
     pub fn ensure_started(&mut self, gateway: &Arc<Gateway>, pool: &str, changed: &Arc<Notify>) {
-        self.task.get_or_insert_with(|| {
-            let (endpoint, report, changed) = (self.endpoint.clone(), self.report.clone(), changed.clone());
-            let checker = Checker {
+        if self.task.is_none() {
+            let task = MonitorTask {
+                gateway: gateway.clone(),
                 pool: pool.into(),
-                endpoint,
-                report,
-                changed,
-                described: None,
-                route: "",
-                started: None,
-                misses: 0,
-                consecutive_429s: 0,
+                endpoint: self.endpoint.clone(),
+                record: self.record.clone(),
+                changed: changed.clone(),
             };
-            AbortOnDropHandle::new(tokio::spawn(checker.run(gateway.clone())))
-        });
+            self.task = Some(supervise(format!("pool {pool}: checking {}", self.endpoint.url), task, MonitorTask::run));
+        }
     }
 }
 
-/// What one check needs of the snapshot. Holding more would let each slow worker keep a whole version of its pool.
-struct Round {
-    probe: Probe,
-    rules: Health,
-    stated: Option<Engine>,
-    connector: Connector,
-    has_events: bool,
-    fleet: Arc<Fleet>,
-    targets: Vec<Target>,
-}
-
-impl Round {
-    fn of(snapshot: &Snapshot, pool: &str, endpoint: &Arc<Endpoint>) -> Option<Self> {
-        let (served, config) = (snapshot.pool(pool)?, &snapshot.settings.config);
-        let (dialer, key) = (served.dialer.clone(), served.key.clone());
-        Some(Self {
-            probe: Probe {
-                endpoint: endpoint.clone(),
-                dialer,
-                key,
-                timeout: config.health.timeout.0,
-                is_lenient: false,
-            },
-            rules: config.health.clone(),
-            stated: config.pools[pool].engine,
-            connector: served.pool.connector,
-            has_events: config.pools[pool].cache_events.is_some(),
-            fleet: served.pool.state.fleet.clone(),
-            targets: served.pool.targets_of(endpoint.url.as_str()).into(),
-        })
-    }
-}
-
-struct Checker {
+#[derive(Clone)]
+struct MonitorTask {
+    gateway: Arc<Gateway>,
     pool: String,
     endpoint: Arc<Endpoint>,
-    report: Arc<Mutex<Report>>,
+    record: Arc<Mutex<WorkerRecord>>,
     changed: Arc<Notify>,
-    /// When, and as which stated engine.
-    described: Option<(Seconds, Option<Engine>)>,
-    /// The health route that was found then.
-    route: &'static str,
-    /// The latest start time that it has reported.
-    started: Option<f64>,
-    misses: u32,
-    /// Checks in a row that a 429 has ended.
-    consecutive_429s: u32,
 }
 
-impl Checker {
-    async fn run(mut self, gateway: Arc<Gateway>) -> Option<()> {
+impl MonitorTask {
+    async fn run(self) {
+        let mut checker = Checker::default();
+        let mut failures = Failures::default();
         let mut events = Subscription::default();
+        let mut extra_checks = RateLimit::one_every(EXTRA_CHECK_PERIOD);
+        // A worker that is slow from the start must be able to pass its first check.
+        let mut slowest = self.gateway.snapshot.load().settings.config.health.timeout.0;
         loop {
-            let round = Round::of(&gateway.snapshot.load(), &self.pool, &self.endpoint)?;
-            let mut report = self.report.lock().clone();
-            let outcome = self.check(&round, &mut report).await;
-            self.judge(outcome, &round.rules, &mut report);
+            let Some(check) = self.next_check(slowest) else { return };
+            let mut report = self.record.lock().report.clone();
+            let former_epoch = report.epoch;
+            let outcome = checker.run(&check, &mut report).await;
+            slowest = if outcome == Err(ProbeError::Timeout) { check.timeout } else { check.prober.answers().slowest };
+            let is_gone =
+                matches!(outcome, Err(ProbeError::Refused | ProbeError::Unreachable(_) | ProbeError::WrongServer(_)));
+            if is_gone || report.epoch != former_epoch {
+                self.record.lock().lost_at = Some(clock::now());
+            }
+            match outcome {
+                Ok(()) => {
+                    failures = Failures::default();
+                    report.epoch += u32::from(report.status != Status::Up);
+                    report.status = Status::Up;
+                }
+                Err(error) => self.record_failure(&error, &check, &mut failures, &mut report),
+            }
             let is_up = report.status == Status::Up;
+            if !is_up {
+                checker.forget();
+            }
             self.publish(report);
-            let followed = if round.has_events && is_up { &round.targets[..] } else { &[] };
-            events.renew(&self.pool, &round.fleet, followed, |path| round.probe.json(path)).await;
+            let followed = if check.has_events && is_up { &check.targets[..] } else { &[] };
+            events.renew(&self.pool, &check.fleet, followed, &check.prober).await;
             self.endpoint.close_stale().await;
 
             // Jitter keeps a large fleet's checks from coming in one burst.
-            let pause = round.rules.interval.0.mul_f64(0.9 + 0.2 * fastrand::f64());
-            tokio::time::sleep(pause.min(MIN_PAUSE)).await;
-            tokio::select! {
-                () = tokio::time::sleep(pause.saturating_sub(MIN_PAUSE)) => {}
-                () = self.endpoint.suspect.notified(), if is_up => {}
+            let pause = check.rules.interval.0.mul_f64(0.9 + 0.2 * fastrand::f64());
+            drop(check);
+            if self.wait(pause, is_up, &mut extra_checks).await == Wake::Suspected {
+                checker.suspect();
             }
         }
     }
 
-    async fn check(&mut self, round: &Round, report: &mut Report) -> Result<()> {
-        let (probe, stated) = (&round.probe, round.stated);
-        let known = self.described.filter(|(_, engine)| *engine == stated);
-        if known.is_none_or(|(at, _)| clock::now() - at > DESCRIBE_EVERY) {
-            // A worker that keeps limiting our questions serves with what it does tell.
-            let probe = Probe { is_lenient: self.consecutive_429s >= round.rules.down_after.get(), ..probe.clone() };
-            match probe.describe(stated).await {
-                Ok((mut description, route)) => {
-                    report.description.iter().for_each(|former| carry_over(former, &mut description));
-                    (report.description, self.route) = (Some(description), route);
-                }
-                // A busy engine may be slow to describe itself, or decline to. Its health route decides.
-                Err(error) if known.is_some() || (report.status == Status::Up && is_busy(&error)) => {}
-                Err(error) => return Err(error),
-            }
-            self.described = Some((clock::now(), stated));
-        }
-        let (Some(description), [first, ..]) = (&mut report.description, &round.targets[..]) else { return Ok(()) };
-        // A restart between two checks changes these ids, so they are asked for each time.
-        if needs_engine_ids(round.connector, &first.worker) {
-            description.engine_ids = probe.engine_ids(first.worker.bootstrap_port).await?;
-        }
-        if known.is_some() {
-            probe.is_open(self.route).await?;
-            let started = read_load(round, description.engine).await;
-            // Only a later start is a restart, since several processes may answer on one port.
-            if started > self.started && std::mem::replace(&mut self.started, started).is_some() {
-                (report.epoch, self.described) = (report.epoch + 1, None);
-            }
-        }
-        Ok(())
+    /// The next check, or `None` if the pool is gone.
+    fn next_check(&self, slowest: Duration) -> Option<Check> {
+        let snapshot = self.gateway.snapshot.load();
+        Check::new(&snapshot, &self.pool, &self.endpoint, next_timeout(slowest, &snapshot.settings.config.health))
     }
 
-    fn judge(&mut self, outcome: Result<()>, rules: &Health, report: &mut Report) {
-        self.consecutive_429s =
-            if outcome.as_ref().is_err_and(is_busy) { self.consecutive_429s.saturating_add(1) } else { 0 };
-        let Err(error) = outcome else {
-            report.epoch += u32::from(report.status != Status::Up);
-            (report.status, self.misses) = (Status::Up, 0);
-            return;
-        };
-        self.misses = self.misses.saturating_add(1);
-        if report.status != Status::Up || is_definite(&error) || self.misses >= rules.down_after.get() {
-            // Its return voids its cache, which a new start time must not do once more.
-            (report.status, self.described, self.started) = (Status::Down(format!("{error:#}")), None, None);
+    fn record_failure(&self, error: &ProbeError, check: &Check, failures: &mut Failures, report: &mut Report) {
+        if let ProbeError::Local(cause) = error {
+            return throttled!(warn, "pool {}: {} cannot be checked: {cause}", self.pool, self.endpoint.url);
         }
+        let evidence = check.evidence();
+        let verdict = failures.judge(error, evidence, &check.rules);
+        match verdict {
+            HealthVerdict::Serving => report.status = Status::Up,
+            HealthVerdict::Undecided if report.status == Status::Up => {}
+            _ => report.status = Status::Down(error.to_string()),
+        }
+        for target in &check.targets {
+            if verdict == HealthVerdict::Dead {
+                check.fleet.declare_dead(target, evidence.now);
+            } else if report.status == Status::Up {
+                // The engine's last figures grow stale while it is not heard.
+                check.fleet.reconcile(target, check.fleet.mark(target), None, evidence.now);
+            }
+        }
+    }
+
+    /// Waits for the next regular check, or for an extra one that the request path asks for.
+    async fn wait(&self, pause: Duration, is_up: bool, extra_checks: &mut RateLimit) -> Wake {
+        let regular = tokio::time::Instant::now() + pause;
+        tokio::select! {
+            biased;
+            () = self.endpoint.suspect.notified(), if is_up => {}
+            () = sleep(pause) => return Wake::Regular,
+        }
+        self.gateway.lookup.forget_unlisted();
+        let delay = Duration::from_secs_f64(extra_checks.delay(clock::now()));
+        if tokio::time::timeout_at(regular, sleep(delay)).await.is_err() {
+            // The doubt is kept for a later check, since the regular ones must not carry it past the limit.
+            self.endpoint.suspect.notify_one();
+            return Wake::Regular;
+        }
+        extra_checks.take(clock::now());
+        Wake::Suspected
     }
 
     fn publish(&self, report: Report) {
-        let former = std::mem::replace(&mut *self.report.lock(), report.clone());
+        let former = std::mem::replace(&mut self.record.lock().report, report.clone());
         match &report.status {
             status if *status == former.status => {}
             Status::Down(cause) => log::warn!("pool {}: {} is down: {cause}", self.pool, self.endpoint.url),
@@ -204,42 +192,8 @@ impl Checker {
     }
 }
 
-fn needs_engine_ids(connector: Connector, worker: &Worker) -> bool {
-    connector == Connector::Mooncake && worker.role == Role::Prefill
-}
-
-/// Engines stamp their model cards anew for each answer, which must not count as a change.
-fn carry_over(former: &Description, description: &mut Description) {
-    description.engine_ids.clone_from(&former.engine_ids);
-    for (model, former) in description.models.iter_mut().zip(&former.models) {
-        for key in ["created", "permission"] {
-            if let Some((stamp, kept)) =
-                model.card.get_mut(key).zip(former.card.get(key).filter(|_| model.id == former.id))
-            {
-                stamp.clone_from(kept);
-            }
-        }
-    }
-}
-
-/// Reconciles the engine's figures with ours, and gives its start time. With no figures, outside load lapses.
-async fn read_load(Round { probe, fleet, targets, .. }: &Round, engine: Engine) -> Option<f64> {
-    let marks: Vec<_> = targets.iter().map(|target| fleet.mark(target)).collect();
-    let readings = probe.readings(engine).await.unwrap_or_default();
-    let by_local: Vec<_> = readings.by_rank.values().copied().collect();
-    for (target, mark) in targets.iter().zip(marks) {
-        let reading = by_local.get(usize::from(target.local)).filter(|_| by_local.len() >= targets.len());
-        fleet.reconcile(target, mark, reading.copied(), clock::now());
-    }
-    readings.started
-}
-
-fn is_busy(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(ProbeError::Busy))
-}
-
-/// Whether the worker is surely down, rather than slow or unlucky.
-fn is_definite(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(ProbeError::Unwell(_)))
-        || matches!(error.downcast_ref(), Some(upstream::Error::Connect(upstream::REFUSED)))
+#[derive(PartialEq)]
+enum Wake {
+    Regular,
+    Suspected,
 }

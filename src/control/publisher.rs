@@ -7,9 +7,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, mpsc};
 
 use super::discovery::Discovery;
+use super::gateway::Gateway;
 use super::monitor::Monitor;
+use super::queue;
+use super::settings::Settings;
+use super::snapshot::{self, ServedPool, Snapshot};
+use super::supervise::supervise;
 use super::watch::{Loaded, Look};
-use super::{Gateway, ServedPool, Settings, Snapshot, queue, snapshot};
 use crate::config::{WorkerConfig, WorkerUrl};
 use crate::observe::PoolMetrics;
 use crate::scheduler::Pool;
@@ -36,26 +40,25 @@ impl Publisher {
     pub fn new(gateway: Arc<Gateway>, settings: Arc<Settings>, changed: Arc<Notify>) -> Self {
         let mut publisher = Self { gateway, settings, changed, tasks: BTreeMap::new() };
         publisher.publish();
-        // The registry may have come with changes to save.
-        publisher.changed.notify_one();
         publisher
     }
 
     /// Ends if the watcher does.
     pub async fn run(mut self, mut looks: mpsc::UnboundedReceiver<Look>) {
-        let (to_save, published) = mpsc::unbounded_channel();
-        tokio::spawn(save_registry(self.gateway.clone(), published));
         loop {
             let mut look = tokio::select! {
                 look = looks.recv() => if look.is_some() { look } else { return },
                 () = self.changed.notified() => None,
             };
-            let (started, receipts) = (Instant::now(), self.gateway.registry.take_receipts());
+            let started = Instant::now();
+            let receipts = self.gateway.registry.take_receipts();
             match look.as_mut().and_then(|look| look.loaded.take()) {
                 Some(loaded) => self.reload(loaded),
                 None => self.publish(),
             }
-            _ = to_save.send(receipts);
+            for receipt in receipts {
+                _ = receipt.send(Ok(()));
+            }
             drop(look);
             // Reports that come in a burst, as at start-up, share a snapshot, and take at most a quarter of a core.
             tokio::time::sleep(Duration::from_millis(5).max(3 * started.elapsed())).await;
@@ -79,34 +82,42 @@ impl Publisher {
     }
 
     fn publish(&mut self) {
-        let (former, settings) = (self.gateway.snapshot.load_full(), self.settings.clone());
+        let former = self.gateway.snapshot.load_full();
+        let settings = self.settings.clone();
         self.gateway.registry.forget_closed(&settings.config);
         self.tasks.retain(|name, _| settings.config.pools.contains_key(name));
         let pools = settings.config.pools.keys().map(|name| self.renew_pool(name, former.pool(name).map(Arc::as_ref)));
         let snapshot = Arc::new(Snapshot::new(settings.clone(), pools.collect()));
         self.gateway.replicas.follow(settings.store.as_ref(), snapshot.pools.iter().map(|served| &served.pool));
         self.gateway.snapshot.store(snapshot.clone());
+        self.gateway.published.notify_waiters();
 
         for gone in former.pools.iter().filter(|old| snapshot.pool(&old.pool.name).is_none()) {
             gone.pool.state.close();
         }
         for (served, (name, tasks)) in snapshot.pools.iter().zip(&mut self.tasks) {
-            tasks.monitors.values_mut().for_each(|monitor| monitor.ensure_started(&self.gateway, name, &self.changed));
+            for monitor in tasks.monitors.values_mut() {
+                monitor.ensure_started(&self.gateway, name, &self.changed);
+            }
             served.pool.state.wake();
             if former.pool(name).is_none() {
-                tokio::spawn(queue::run(self.gateway.clone(), name.clone(), served.pool.state.clone()));
+                let inputs = (self.gateway.clone(), name.clone(), served.pool.state.clone());
+                let run = |(gateway, name, state)| queue::run(gateway, name, state);
+                supervise(format!("pool {name}: its queue"), inputs, run).detach();
             }
         }
     }
 
     fn renew_pool(&mut self, name: &str, former: Option<&ServedPool>) -> Arc<ServedPool> {
-        let (config, stated) = (&self.settings.config, &self.settings.config.pools[name]);
+        let config = &self.settings.config;
+        let stated = &config.pools[name];
         let Tasks { discovery, monitors } = self.tasks.entry(name.into()).or_default();
         let mut known = std::mem::take(monitors);
         discovery.follow(&self.settings, name, former.map_or(&[], |former| &former.pool.workers), &self.changed);
         let listed = stated.workers.iter().cloned().chain(self.gateway.registry.workers(name));
         let is_discovering = discovery.is_waiting();
-        let configs = discovery.workers(listed, |url| known.get(url).is_some_and(Monitor::is_down));
+        let configs =
+            discovery.workers(listed, |url, since| known.get(url).is_some_and(|monitor| monitor.is_in_doubt(since)));
         let worker = |worker: WorkerConfig| {
             let monitor = known.remove(&worker.url).unwrap_or_else(|| Monitor::new(&worker.url));
             let renewed = monitor.worker(worker, stated);
@@ -126,14 +137,5 @@ impl Publisher {
             is_discovering,
             pool,
         })
-    }
-}
-
-/// Holds receipts until their changes are on disk. It has its own task so that a slow disk delays no snapshot.
-async fn save_registry(gateway: Arc<Gateway>, mut published: mpsc::UnboundedReceiver<impl Sized>) {
-    let mut receipts = Vec::new();
-    while published.recv_many(&mut receipts, usize::MAX).await > 0 {
-        gateway.registry.save().await;
-        receipts.clear();
     }
 }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Settings;
+use super::settings::Settings;
 use crate::config::{Config, ConfigError, Files, Source};
 use crate::error::Diagnostic;
 use crate::policy::Policy;

@@ -22,7 +22,8 @@ pub fn certificate(tls: &Tls, files: &mut Files) -> Result<Arc<CertifiedKey>> {
 }
 
 pub fn authorities(path: &Path, files: &mut Files) -> Result<Authorities> {
-    let (chain, mut roots) = (certificates(path, files)?, rustls::RootCertStore::empty());
+    let chain = certificates(path, files)?;
+    let mut roots = rustls::RootCertStore::empty();
     let sections = <(SectionKind, Vec<u8>)>::pem_slice_iter(files.read(path)?.as_bytes()).count();
     anyhow::ensure!(sections == chain.len(), "{} holds more than certificates, such as a key", path.display());
     chain.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;

@@ -8,7 +8,8 @@ use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::{ConfigSource, Settings};
+use super::settings::Settings;
+use super::source::ConfigSource;
 use crate::config::Files;
 use crate::error::Diagnostic;
 
@@ -37,22 +38,27 @@ pub fn spawn(
     mut running: Arc<Settings>,
     looks: UnboundedSender<Look>,
 ) -> std::io::Result<Reread> {
-    let ((nudge, nudges), (ask, asks)) = (mpsc::sync_channel(1), mpsc::channel());
+    let (nudge, nudges) = mpsc::sync_channel(1);
+    let (ask, asks) = mpsc::channel();
     let watcher = |kinds| {
-        let (nudge, config) = (nudge.clone(), notify::Config::default().with_event_kinds(kinds));
+        let nudge = nudge.clone();
+        let config = notify::Config::default().with_event_kinds(kinds);
         let watcher = RecommendedWatcher::new(move |_| _ = nudge.try_send(()), config);
         watcher.inspect_err(|error| log::warn!("cannot watch files, so they are polled: {error}")).ok()
     };
     let names = watcher(EventKindMask::CREATE | EventKindMask::REMOVE | EventKindMask::MODIFY_NAME);
     let contents = watcher(EventKindMask::MODIFY_DATA | EventKindMask::MODIFY_META);
-    let (mut watch, mut was_refused) = (Watch { names, contents, nudges, asks }, false);
+    let mut watch = FileWatch { names, contents, nudges, asks };
+    let mut was_refused = false;
     std::thread::Builder::new().name("reload".into()).spawn(move || {
         loop {
-            let (has_changed, askers) = watch.wait(&files);
+            let Wakeup { has_changed, askers } = watch.wait(&files);
             let loaded = (has_changed || was_refused).then(|| {
                 let (read, loaded) = source.load(Some(&running));
-                (files, was_refused) = (read, loaded.is_err());
-                loaded.map(Arc::new).inspect(|settings| running = settings.clone())
+                files = read;
+                was_refused = loaded.is_err();
+                running = Arc::new(loaded?);
+                Ok(running.clone())
             });
             _ = looks.send(Look { loaded, _askers: askers });
         }
@@ -65,18 +71,23 @@ pub fn spawn(
     }))
 }
 
+/// Why the watch has woken: the files have changed, or someone has asked for a look.
+struct Wakeup {
+    has_changed: bool,
+    askers: Vec<oneshot::Sender<()>>,
+}
+
 /// Folders are watched for their names alone, so that a log that grows beside the config wakes nobody.
-struct Watch {
+struct FileWatch {
     names: Option<RecommendedWatcher>,
     contents: Option<RecommendedWatcher>,
     nudges: Receiver<()>,
     asks: Receiver<oneshot::Sender<()>>,
 }
 
-impl Watch {
+impl FileWatch {
     /// Events only say when to look. What counts is content, so a touch is no reload and no way of saving is missed.
-    /// Says whether the files have changed, and who has asked for a look.
-    fn wait(&mut self, loaded: &Files) -> (bool, Vec<oneshot::Sender<()>>) {
+    fn wait(&mut self, loaded: &Files) -> Wakeup {
         let mut askers = Vec::new();
         loop {
             askers.extend(self.asks.try_iter());
@@ -86,7 +97,7 @@ impl Watch {
             if seen == *loaded && askers.is_empty() {
                 _ = self.nudges.recv_timeout(POLL);
             } else if seen == loaded.reread() {
-                return (seen != *loaded, askers);
+                return Wakeup { has_changed: seen != *loaded, askers };
             }
         }
     }

@@ -1,6 +1,15 @@
 //! All that is known about each engine, with a folder for each.
+//!
+//! `plan`, `probe` and `events` choose the folder by an exhaustive match, so the compiler lists what a new engine must
+//! fill in. Nothing here does I/O or reads a clock: the caller fetches the `pages`.
 
+pub mod event;
+pub mod events;
+pub mod openai;
+pub mod pages;
 pub mod plan;
+pub mod probe;
+pub mod readings;
 pub mod sanitize;
 pub mod sglang;
 pub mod vllm;

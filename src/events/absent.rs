@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use crate::config::{CacheEvents, Files};
+use crate::engine::pages::Pages;
 use crate::fleet::{Fleet, Target};
 use crate::request::Request;
 
@@ -26,5 +27,5 @@ impl Tokenizer {
 pub struct Subscription {}
 
 impl Subscription {
-    pub async fn renew<F>(&mut self, _: &str, _: &Arc<Fleet>, _: &[Target], _: impl FnOnce(&'static str) -> F) {}
+    pub async fn renew(&mut self, _: &str, _: &Arc<Fleet>, _: &[Target], _: &impl Pages) {}
 }

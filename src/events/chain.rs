@@ -1,7 +1,5 @@
 //! Hashes token ids one at a time, so that a prompt gives the same blocks however an engine cuts it into its own.
 
-use twox_hash::XxHash3_64;
-
 use crate::request::{Block, mix};
 
 /// A prefix, reduced to what it takes to go on from it.
@@ -22,14 +20,11 @@ impl Chain {
         for id in ids {
             let size = 1 << (self.tokens / 4).clamp(16, 256).ilog2();
             // The high bit keeps a run of zeros from hashing to zero.
-            (self.hash, self.tokens) = (mix(self.hash ^ u64::from(id) ^ (1 << 63)), self.tokens.saturating_add(1));
+            self.hash = mix(self.hash ^ u64::from(id) ^ (1 << 63));
+            self.tokens = self.tokens.saturating_add(1);
             if self.tokens & (size - 1) == 0 {
                 on_block(Block { hash: self.hash, end: self.tokens });
             }
         }
     }
-}
-
-pub fn key(name: impl AsRef<[u8]>) -> u64 {
-    XxHash3_64::oneshot(name.as_ref())
 }

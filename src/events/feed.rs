@@ -11,21 +11,22 @@ use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 use zeromq::{DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqMessage};
 
+use super::batch::Batch;
 use super::mirror::Mirror;
-use super::source::Source;
-use super::wire::Batch;
 use crate::clock::{self, Seconds};
+use crate::engine;
+use crate::engine::event::EventSource;
 use crate::fleet::{Fleet, Target};
 use crate::throttle::throttled;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// What is known of a rank is kept this long after its feed breaks, in the hope of a replay.
 const GRACE: Seconds = 5.0;
 
 pub struct Feed {
     name: String,
-    source: Source,
+    source: EventSource,
     fleet: Arc<Fleet>,
     mirror: Mirror,
     /// The identity of the last batch applied.
@@ -33,8 +34,14 @@ pub struct Feed {
     is_live: bool,
 }
 
+#[derive(PartialEq)]
+enum CatchUp {
+    Replayed,
+    NoReplay,
+}
+
 impl Feed {
-    pub fn new(pool: &str, fleet: &Arc<Fleet>, target: &Target, source: Source) -> Self {
+    pub fn new(pool: &str, fleet: &Arc<Fleet>, target: &Target, source: EventSource) -> Self {
         let name = format!("pool {pool}: cache events of {} rank {}", target.worker.url(), target.rank());
         let mirror = Mirror::new(fleet.clone(), target.slot);
         Self { name, source, mirror, fleet: fleet.clone(), last: None, is_live: false }
@@ -63,8 +70,8 @@ impl Feed {
         let mut breaks =
             socket.monitor().filter(|event| std::future::ready(matches!(event, SocketEvent::Disconnected(_))));
         socket.subscribe(&self.source.topic).await?;
-        timeout(PATIENCE, socket.connect(&self.source.endpoint)).await.ok().context("no connection")??;
-        let mut has_replayed = self.catch_up().await;
+        timeout(TIMEOUT, socket.connect(&self.source.endpoint)).await.ok().context("no connection")??;
+        let mut has_replayed = self.catch_up().await == CatchUp::Replayed;
         self.set_live(true);
         loop {
             let batch = tokio::select! {
@@ -73,7 +80,7 @@ impl Feed {
                 message = socket.recv() => Batch::of(message?)?,
             };
             if batch.sequence > self.next() {
-                has_replayed |= self.catch_up().await;
+                has_replayed |= self.catch_up().await == CatchUp::Replayed;
             }
             // A replay runs ahead of the socket.
             if !(has_replayed && batch.sequence < self.next()) {
@@ -82,19 +89,21 @@ impl Feed {
         }
     }
 
-    /// Says whether there was a whole replay.
-    async fn catch_up(&mut self) -> bool {
-        let Some(endpoint) = self.source.replay_endpoint.clone() else { return false };
-        let replayed = self.replay(&endpoint).await;
-        replayed.inspect_err(|error| throttled!(warn, "{}: no replay from {endpoint}: {error:#}", self.name)).is_ok()
+    async fn catch_up(&mut self) -> CatchUp {
+        let Some(endpoint) = self.source.replay_endpoint.clone() else { return CatchUp::NoReplay };
+        if let Err(error) = self.replay(&endpoint).await {
+            throttled!(warn, "{}: no replay from {endpoint}: {error:#}", self.name);
+            return CatchUp::NoReplay;
+        }
+        CatchUp::Replayed
     }
 
     async fn replay(&mut self, endpoint: &str) -> Result<()> {
         // Our last batch comes again, unless the engine has restarted or has moved on too far.
-        let mut replay = Replay::start(endpoint, self.last.map_or(0, |(sequence, _)| sequence)).await?;
+        let mut replay = ReplayStream::start(endpoint, self.last.map_or(0, |(sequence, _)| sequence)).await?;
         if self.last.is_some() && replay.next().await?.map(|batch| batch.identity()) != self.last {
             self.lose_track("some cannot be replayed");
-            replay = Replay::start(endpoint, 0).await?;
+            replay = ReplayStream::start(endpoint, 0).await?;
         }
         while let Some(batch) = replay.next().await? {
             self.apply(&batch);
@@ -108,7 +117,7 @@ impl Feed {
             self.lose_track("their sequence is broken");
         }
         let orphans = self.mirror.orphans;
-        match batch.events() {
+        match engine::events::decode(&batch.payload) {
             Some(events) => events.iter().for_each(|event| self.mirror.apply(event)),
             None => self.lose_track("a batch is unreadable"),
         }
@@ -143,21 +152,22 @@ impl Drop for Feed {
     }
 }
 
-struct Replay(DealerSocket);
+struct ReplayStream(DealerSocket);
 
-impl Replay {
+impl ReplayStream {
     const END: u64 = u64::MAX;
 
     async fn start(endpoint: &str, sequence: u64) -> Result<Self> {
-        let (mut socket, mut request) = (DealerSocket::new(), ZmqMessage::from(sequence.to_be_bytes().to_vec()));
+        let mut socket = DealerSocket::new();
+        let mut request = ZmqMessage::from(sequence.to_be_bytes().to_vec());
         request.push_front(Bytes::new());
-        timeout(PATIENCE, socket.connect(endpoint)).await.ok().context("no connection")??;
+        timeout(TIMEOUT, socket.connect(endpoint)).await.ok().context("no connection")??;
         socket.send(request).await?;
         Ok(Self(socket))
     }
 
     async fn next(&mut self) -> Result<Option<Batch>> {
-        let batch = Batch::of(timeout(PATIENCE, self.0.recv()).await.ok().context("no answer in time")??)?;
+        let batch = Batch::of(timeout(TIMEOUT, self.0.recv()).await.ok().context("no answer in time")??)?;
         Ok(Some(batch).filter(|batch| batch.sequence != Self::END))
     }
 }

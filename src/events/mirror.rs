@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::chain::Chain;
-use super::wire::{Event, Kind, Number};
+use crate::engine::event::{CacheEvent, EventKind, Number};
 use crate::fleet::Fleet;
 use crate::request::mix;
 
@@ -19,14 +19,14 @@ pub struct Mirror {
     fleet: Arc<Fleet>,
     slot: usize,
     /// The engine's blocks, by its own opaque hashes.
-    pages: HashMap<u64, Page>,
+    pages: HashMap<u64, CachedPage>,
     /// Our blocks that end within each page. With small pages, most have none.
     blocks: HashMap<u64, SmallVec<[u64; 2]>>,
     /// Stores that continue a prefix which we never saw stored, and so cannot be matched.
     pub orphans: u64,
 }
 
-struct Page {
+struct CachedPage {
     /// Up to its end.
     chain: Chain,
     /// By tier.
@@ -38,11 +38,11 @@ impl Mirror {
         Self { fleet, slot, pages: HashMap::default(), blocks: HashMap::default(), orphans: 0 }
     }
 
-    pub fn apply(&mut self, event: &Event) {
+    pub fn apply(&mut self, event: &CacheEvent) {
         match (&event.kind, event.tier()) {
-            (Kind::BlockStored, Some(tier)) => self.store(event, tier),
-            (Kind::BlockRemoved, Some(tier)) => self.remove(event, tier),
-            (Kind::AllBlocksCleared, _) => self.clear(),
+            (EventKind::BlockStored, Some(tier)) => self.store(event, tier),
+            (EventKind::BlockRemoved, Some(tier)) => self.remove(event, tier),
+            (EventKind::AllBlocksCleared, _) => self.clear(),
             _ => {}
         }
     }
@@ -55,12 +55,13 @@ impl Mirror {
 
     /// Withdraws what events have confirmed.
     pub fn release(&mut self) {
-        (self.pages, self.orphans) = Default::default();
+        self.pages = HashMap::default();
+        self.orphans = 0;
         let blocks = Vec::from_iter(std::mem::take(&mut self.blocks).into_values().flatten());
         self.fleet.unconfirm(self.slot, &blocks, false);
     }
 
-    fn store(&mut self, event: &Event, tier: usize) {
+    fn store(&mut self, event: &CacheEvent, tier: usize) {
         let mut chain = match event.parent_block_hash {
             Some(parent) => self.pages.get(&page_key(event, parent)).map(|page| page.chain),
             None => Some(root(event)),
@@ -79,19 +80,21 @@ impl Mirror {
             } else if let Some(chain) = chain.as_mut().filter(|_| self.pages.len() < MAX_PAGES) {
                 let keys =
                     event.extra_keys.as_ref().and_then(|keys| keys.get(position)?.as_deref()).unwrap_or_default();
-                keys.iter().skip(event.lora_name.iter().len()).for_each(|key| chain.mark(key.0));
+                for key in keys.iter().skip(event.lora_name.iter().len()) {
+                    chain.mark(key.0);
+                }
                 let ids = event.token_ids[position * size..][..size].iter().map(|id| id.0 as u32);
                 chain.extend(ids, |block| {
                     self.blocks.entry(key).or_default().push(block.hash);
                     confirmed.push(block.hash);
                 });
-                self.pages.entry(key).or_insert(Page { chain: *chain, copies: [0; 2] }).copies[tier] = 1;
+                self.pages.entry(key).or_insert(CachedPage { chain: *chain, copies: [0; 2] }).copies[tier] = 1;
             }
         }
         self.fleet.confirm(self.slot, &confirmed);
     }
 
-    fn remove(&mut self, event: &Event, tier: usize) {
+    fn remove(&mut self, event: &CacheEvent, tier: usize) {
         let mut evicted = Vec::new();
         for key in event.block_hashes.iter().map(|hash| page_key(event, *hash)) {
             let Entry::Occupied(mut page) = self.pages.entry(key) else { continue };
@@ -112,12 +115,14 @@ impl Drop for Mirror {
     }
 }
 
-fn root(event: &Event) -> Chain {
+fn root(event: &CacheEvent) -> Chain {
     let mut chain = Chain::default();
-    [event.lora_name, event.cache_salt].into_iter().flatten().for_each(|key| chain.mark(key.0));
+    for key in [event.lora_name, event.cache_salt].into_iter().flatten() {
+        chain.mark(key.0);
+    }
     chain
 }
 
-fn page_key(event: &Event, hash: Number) -> u64 {
+fn page_key(event: &CacheEvent, hash: Number) -> u64 {
     hash.0 ^ mix(event.group_idx.unwrap_or(0))
 }

@@ -12,9 +12,10 @@ use tokenizers::EncodeOptions;
 use tokenizers::Override::Off;
 use tokio::sync::Semaphore;
 
-use super::chain::{self, Chain};
+use super::chain::Chain;
 use super::template::Template;
 use crate::config::{CacheEvents, Files};
+use crate::engine::event::key;
 use crate::request::{Kind, Prompt, Request};
 
 /// A larger body would hold a thread for too long, and is hashed as text.
@@ -60,17 +61,24 @@ impl Tokenizer {
         }
     }
 
-    /// The same, off the I/O threads.
+    /// Does what `read` does, off the I/O threads.
     pub async fn read_aside(self: &Arc<Self>, request: &Arc<Request>, models: &BTreeMap<String, Value>) {
         if is_readable(request) {
-            let (tokenizer, request, root) = (self.clone(), request.clone(), root(request, models));
+            let root = root(request, models);
+            let tokenizer = self.clone();
+            let request = request.clone();
             let permit = THREADS.acquire().await;
-            _ = tokio::task::spawn_blocking(move || (tokenizer.hash(&request, root), drop(permit))).await;
+            let hash = move || {
+                tokenizer.hash(&request, root);
+                drop(permit);
+            };
+            _ = tokio::task::spawn_blocking(hash).await;
         }
     }
 
     fn hash(&self, request: &Request, mut chain: Chain) {
-        let (Some(ids), mut blocks) = (self.ids(request), Vec::new()) else { return };
+        let Some(ids) = self.ids(request) else { return };
+        let mut blocks = Vec::new();
         chain.extend(ids, |block| blocks.push(block));
         _ = request.prompt.set(Prompt { tokens: chain.tokens, blocks });
     }
@@ -111,7 +119,7 @@ fn root(request: &Request, models: &BTreeMap<String, Value>) -> Chain {
     let adapter = adapter.map(Into::into).or_else(|| request.string("lora_path"));
     let mut chain = Chain::default();
     for name in [adapter, request.cache_salt(), request.string("extra_key")].into_iter().flatten() {
-        chain.mark(chain::key(&*name));
+        chain.mark(key(&*name));
     }
     chain
 }

@@ -10,23 +10,20 @@ mod upgrade;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use futures::future::OptionFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinHandle;
 
 use self::drain::Connections;
 use self::front::Front;
 use self::upgrade::{Listeners, Predecessor};
 use crate::admin::Admin;
-use crate::control::{self, ConfigSource, Gateway};
+use crate::control::{self, ConfigSource, Gateway, supervise};
 use crate::pipeline::open_requests;
-
-/// How long readiness waits for workers that neither answer nor refuse.
-const FIRST_PROBES: Duration = Duration::from_secs(10);
 
 /// Where the process listens, with any port 0 filled in.
 pub struct Addresses {
@@ -48,20 +45,25 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
 
     let runtime = runtime(server.threads)?;
     let outcome = runtime.block_on(async {
-        let (mut hangup, mut interrupt) = (signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?);
-        let (terminate, upgrade) = (signal(SignalKind::terminate())?, signal(SignalKind::user_defined2())?);
+        let mut hangup = signal(SignalKind::hangup())?;
+let mut interrupt = signal(SignalKind::interrupt())?;
+        let terminate = signal(SignalKind::terminate())?;
+let upgrade = signal(SignalKind::user_defined2())?;
         let (gateway, reread, renewal) = control::start(source, files, settings)?;
         if systemd::is_present() {
             reload::listen(gateway.clone(), reread.clone());
         }
-        tokio::spawn(async move {
+        let reloads = async {
             while hangup.recv().await.is_some() {
                 reread();
             }
-        });
+        };
         let life = async {
-            let connections = start(&gateway, &listeners, predecessor.as_ref(), on_start).await?;
-            serve(&gateway, listeners, connections, terminate, upgrade).await;
+            let (connections, accepting) = start(&gateway, &listeners, predecessor.as_ref(), on_start).await?;
+            tokio::select! {
+                () = serve(&gateway, listeners, connections, terminate, upgrade) => {}
+                Err(_) = accepting => bail!("a listener has panicked, so the process ends"),
+            }
             // When a service's main process exits, systemd kills the rest, with whatever streams they still have.
             OptionFuture::from(predecessor.map(Predecessor::exited)).await;
             Ok(())
@@ -69,6 +71,7 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
         let outcome = tokio::select! {
             outcome = life => outcome,
             _ = interrupt.recv() => Ok(()),
+() = reloads => Err(anyhow!("signals no longer arrive, so the process ends")),
             _ = renewal => Err(anyhow!("reloads and changes of health no longer take effect, so the process ends")),
         };
         gateway.telemetry.flush().await;
@@ -91,22 +94,23 @@ async fn start(
     [main, admin]: &Listeners,
     predecessor: Option<&Predecessor>,
     on_start: impl FnOnce(&Addresses),
-) -> Result<Connections> {
+) -> Result<(Connections, JoinHandle<()>)> {
     let addresses = Addresses { listen: main.local_addr()?, admin: admin.local_addr()? };
     let connections = Connections::default();
     let has_tls = gateway.snapshot.load().settings.certificate.is_some();
-    let (front, tls) = (Front::new(gateway, &connections.http2), has_tls.then(|| listen::tls(gateway)).transpose()?);
+    let tls = has_tls.then(|| listen::tls(gateway)).transpose()?;
+    let front = Front::new(gateway, &connections.http2);
     let main = listen::service(front, main, tls, connections.closing.subscribe())?;
     let admin = listen::service(Admin::timed(gateway), admin, None, connections.closing.subscribe())?;
     if let Some(predecessor) = predecessor {
-        probed(gateway).await;
+        gateway.probed().await;
         predecessor.relieve()?;
     }
-    tokio::spawn(futures::future::join(main, admin));
+    let accepting = tokio::spawn(async { _ = tokio::join!(main, admin) });
     let scheme = if has_tls { "https" } else { "http" };
     log::info!("listening on {scheme}://{}, admin on http://{}", addresses.listen, addresses.admin);
     on_start(&addresses);
-    Ok(connections)
+    Ok((connections, accepting))
 }
 
 /// Ends once the process has been stopped or replaced, and its clients are done.
@@ -117,14 +121,14 @@ async fn serve(
     mut terminate: Signal,
     upgrade: Signal,
 ) {
-    let supervision = tokio::spawn(systemd::supervise(gateway.clone()));
+    let reporter = supervise("the reports to systemd", gateway.clone(), systemd::report);
     let successor = tokio::select! {
         pid = replaced(gateway, listeners, upgrade) => Some(pid),
         _ = terminate.recv() => None,
     };
     let drained = async {
         if let Some(pid) = successor {
-            supervision.abort();
+            reporter.abort();
             log::info!("process {pid} has taken over; this one ends with its {} open requests", open_requests());
             connections.retire().await;
         } else {
@@ -148,14 +152,4 @@ async fn replaced(gateway: &Gateway, listeners: Listeners, mut signal: Signal) -
             Err(error) => log::error!("the upgrade failed, and this process goes on: {error:#}"),
         }
     }
-}
-
-/// Waits until every worker has been found up or down.
-async fn probed(gateway: &Gateway) {
-    let all_known = async {
-        while gateway.snapshot.load().pools.iter().any(|served| served.is_starting()) {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    };
-    _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
 }

@@ -10,7 +10,7 @@ use rustix::process::geteuid;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::control::{Gateway, Reread};
+use crate::control::{Gateway, Reread, supervise};
 use crate::error::Diagnostic;
 
 fn address(pid: u32) -> String {
@@ -22,15 +22,17 @@ pub fn listen(gateway: Arc<Gateway>, reread: Reread) {
         Ok(listener) => listener,
         Err(error) => return log::warn!("`systemctl reload` will fail, though saved files are still loaded: {error}"),
     };
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((client, _)) => _ = answer(client, &gateway, &reread).await,
-                // Out of descriptors, most likely.
-                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-            }
+    supervise("the reload socket", (Arc::new(listener), gateway, reread), accept).detach();
+}
+
+async fn accept((listener, gateway, reread): (Arc<UnixListener>, Arc<Gateway>, Reread)) {
+    loop {
+        match listener.accept().await {
+            Ok((client, _)) => _ = answer(client, &gateway, &reread).await,
+            // The process is most likely out of descriptors.
+            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
-    });
+    }
 }
 
 async fn answer(mut client: UnixStream, gateway: &Gateway, reread: &Reread) -> Result<()> {
@@ -45,7 +47,8 @@ async fn answer(mut client: UnixStream, gateway: &Gateway, reread: &Reread) -> R
 #[tokio::main(flavor = "current_thread")]
 pub async fn request(pid: u32) -> Result<()> {
     let ask = async {
-        let (mut gateway, mut answer) = (UnixStream::connect(address(pid)).await?, Vec::new());
+        let mut gateway = UnixStream::connect(address(pid)).await?;
+        let mut answer = Vec::new();
         ensure!(gateway.peer_cred()?.pid() == pid.try_into().ok(), "another process has its socket");
         gateway.read_to_end(&mut answer).await?;
         Ok(serde_json::from_slice::<Option<Diagnostic>>(&answer)?)

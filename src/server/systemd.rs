@@ -15,11 +15,11 @@ pub fn is_present() -> bool {
 
 /// Reports readiness, then keeps the watchdog and the line in `systemctl status` fresh. As a task on the runtime that
 /// serves requests, it stops when that does.
-pub async fn supervise(gateway: Arc<Gateway>) {
+pub async fn report(gateway: Arc<Gateway>) {
     if !is_present() {
         return;
     }
-    super::probed(&gateway).await;
+    gateway.probed().await;
     notify(&[NotifyState::Ready]);
     let pause = sd_notify::watchdog_enabled().map_or(STATUS_EVERY, |limit| STATUS_EVERY.min(limit / 3));
     loop {

@@ -21,7 +21,7 @@ use super::systemd;
 const LISTENERS: &str = "SHUNTER_UPGRADE_LISTENERS";
 /// Marks a go-between that starts the new process and exits. That makes it systemd's child, whose death systemd sees.
 const DETACH: &str = "SHUNTER_UPGRADE_DETACH";
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The main listener and the admin one.
 pub type Listeners = [TcpListener; 2];
@@ -30,11 +30,14 @@ pub type Listeners = [TcpListener; 2];
 pub async fn hand_over(listeners: &Listeners, variable: (&str, &Path)) -> Result<u32> {
     ensure!(std::process::id() != 1, "this is process 1, whose exit would end the container");
     let mut channel = start_successor(listeners, variable).context("cannot start the new binary")?;
-    let answer = tokio::time::timeout(PATIENCE, channel.read_u32()).await;
+    let answer = tokio::time::timeout(HANDOVER_TIMEOUT, channel.read_u32()).await;
     let pid = answer.context("the new process was not ready in time")?.ok().context("the new process gave up")?;
     // First, since systemd only listens to the process that it holds for the main one.
     systemd::follow(pid);
-    channel.write_u8(1).await.inspect_err(|_| systemd::follow(std::process::id()))?;
+    if let Err(error) = channel.write_u8(1).await {
+        systemd::follow(std::process::id());
+        return Err(error.into());
+    }
     // It closes as this process exits, which the new one may be waiting for.
     std::mem::forget(channel);
     Ok(pid)

@@ -40,7 +40,11 @@ async fn only_a_later_start_time_voids_the_cache() {
 #[tokio::test]
 async fn requests_that_sglang_has_yet_to_queue_count_as_load() {
     let engine = Engine::sglang().start().await;
-    engine.page("/v1/loads", 200, json!({"loads": [{"num_running_reqs": 1, "num_unreceived_reqs": 4}]}));
+    engine.page(
+        "/v1/loads",
+        200,
+        json!({"loads": [{"num_running_reqs": 1, "num_waiting_reqs": 0, "num_unreceived_reqs": 4}]}),
+    );
     let gateway = Gateway::start(&(pool("main", "cache_aware", &[&engine]) + QUICK)).await;
     eventually("the load is read", async || gateway.column("outside").await == [5.0]).await;
 }
@@ -77,7 +81,7 @@ async fn a_worker_that_always_answers_429_on_one_route_serves_and_has_its_load_r
     for route in ["/ready", "/server_info"] {
         let engine = Engine::sglang().start().await;
         engine.page(route, 429, "");
-        engine.page("/v1/loads", 200, json!({"loads": [{"num_running_reqs": 3}]}));
+        engine.page("/v1/loads", 200, json!({"loads": [{"num_running_reqs": 3, "num_waiting_reqs": 0}]}));
         let gateway = Gateway::before(&[&engine], QUICK).await;
         eventually("the load is read", async || gateway.column("outside").await == [3.0]).await;
         gateway.chat().send().await.ok();

@@ -147,3 +147,26 @@ async fn edits_cannot_grow_a_workers_labels_without_end() {
     assert_eq!(call(&gateway, "PATCH", &path, labels("a")).await.status, 202);
     call(&gateway, "PATCH", &path, labels("b")).await.refused(400, "at most");
 }
+
+#[tokio::test]
+async fn a_change_that_cannot_be_saved_is_refused_and_has_no_effect() {
+    let ([kept, refused], state) = (Engine::vllm().several().await, Folder::new());
+    let folder = || Folder::new().env("SHUNTER_STATE_DIR", state.path("state").to_str().unwrap());
+    let gateway = folder().start(OPEN).await;
+    let path = register(&gateway, json!({"url": kept.url})).await;
+
+    // A file in the folder's place fails every write, even for root.
+    std::fs::rename(state.path("state"), state.path("aside")).unwrap();
+    state.write("state", "");
+    let attempts = (0..5).map(|_| call(&gateway, "POST", "/workers", json!({"url": refused.url})));
+    for reply in futures::future::join_all(attempts).await {
+        reply.refused(503, "cannot be saved");
+    }
+    gateway.admin("DELETE", &path).send().await.refused(503, "cannot be saved");
+    assert_eq!(gateway.column("url").await, [kept.url.as_str()]);
+
+    std::fs::remove_file(state.path("state")).unwrap();
+    assert_eq!(call(&gateway, "PATCH", &path, json!({"priority": 1})).await.status, 202);
+    drop(gateway);
+    assert_eq!(folder().start(OPEN).await.column("url").await, [kept.url.as_str()]);
+}

@@ -4,11 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 use crate::config::{Files, Kubernetes, Pods, Secret};
-use crate::control::probe::get_request;
+use crate::control::client::{ControlRequest, escape};
 use crate::control::tls;
 use crate::error::excerpt;
 use crate::upstream::{Dialer, Endpoint, Reply};
@@ -21,13 +20,14 @@ pub struct ApiServer {
     endpoint: Arc<Endpoint>,
     dialer: Dialer,
     token: Option<Secret>,
-    /// The path and the start of the query.
-    selection: String,
+    path: String,
+    selector: String,
 }
 
 impl ApiServer {
     pub fn new(cluster: &Kubernetes, pods: &Pods) -> Result<Self> {
-        let (account, mut files) = (Path::new(SERVICE_ACCOUNT), Files::default());
+        let account = Path::new(SERVICE_ACCOUNT);
+        let mut files = Files::default();
         let Kubernetes { url, mut ca, mut token, timeout } = cluster.clone();
         let url = match url {
             Some(url) => url,
@@ -48,18 +48,21 @@ impl ApiServer {
             endpoint: Endpoint::new(url),
             dialer: Dialer { authorities: ca, timeout: timeout.0 },
             token,
-            selection: format!("/api/v1/namespaces/{namespace}/pods?labelSelector={}", escape(&pods.selector)),
+            path: format!("/api/v1/namespaces/{namespace}/pods"),
+            selector: pods.selector.clone(),
         })
     }
 
     /// `None` if the answer is `GONE`. Any other but a success fails.
     pub async fn get(&self, query: &[(&str, &str)]) -> Result<Option<Reply>> {
-        let query: String = query.iter().map(|(name, value)| format!("&{name}={}", escape(value))).collect();
         // Read each time, since tokens rotate.
         let token = self.token.as_ref().map(|token| token.read_one(&mut Files::default()));
         let token = token.transpose().map_err(anyhow::Error::msg)?;
-        let request = get_request(&self.endpoint, &format!("{}{query}", self.selection), token.as_deref());
-        let mut reply = self.endpoint.send(&self.dialer, &[&request]).await.context(self.endpoint.url.to_string())?;
+        let request = ControlRequest::get(&self.path)
+            .query(&[("labelSelector", &self.selector)])
+            .query(query)
+            .bearer(token.as_deref());
+        let mut reply = request.send(&self.endpoint, &self.dialer).await.context(self.endpoint.url.to_string())?;
         let code = reply.status.as_u16().into();
         if !reply.status.is_success() && code != GONE {
             let status = serde_json::from_slice(&reply.collect(1 << 20).await?).unwrap_or_default();
@@ -72,8 +75,4 @@ impl ApiServer {
 /// From a `Status` object.
 pub fn refusal(code: u64, status: &Value) -> anyhow::Error {
     anyhow!("the API server answered {code}: {:?}", excerpt(status["message"].as_str().unwrap_or_default()))
-}
-
-fn escape(text: &str) -> String {
-    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }

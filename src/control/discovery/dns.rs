@@ -12,14 +12,16 @@ const INTERVAL: Duration = Duration::from_secs(2);
 
 pub(super) async fn follow(named: WorkerConfig, findings: Arc<Findings>) {
     loop {
-        let answer = tokio::net::lookup_host(format!("{}:0", named.url.host())).await;
-        findings.set_problem(answer.as_ref().err().map(ToString::to_string));
-        if let Ok(addresses) = answer {
-            let addresses = Vec::from_iter(addresses.map(|address| address.ip()));
-            // A host with both kinds of address would otherwise count as two workers.
-            let has_ipv4 = addresses.iter().any(IpAddr::is_ipv4);
-            let urls = addresses.into_iter().filter(|ip| ip.is_ipv4() == has_ipv4).map(|ip| named.url.at(ip));
-            findings.set_all(urls.map(|url| (url.to_string(), WorkerConfig { url, ..named.clone() })).collect());
+        match tokio::net::lookup_host(format!("{}:0", named.url.host())).await {
+            Ok(addresses) => {
+                let addresses = Vec::from_iter(addresses.map(|address| address.ip()));
+                // A host with both kinds of address would otherwise count as two workers.
+                let has_ipv4 = addresses.iter().any(IpAddr::is_ipv4);
+                let urls = addresses.into_iter().filter(|ip| ip.is_ipv4() == has_ipv4).map(|ip| named.url.at(ip));
+                findings.set_all(urls.map(|url| (url.to_string(), WorkerConfig { url, ..named.clone() })).collect());
+                findings.set_problem(None);
+            }
+            Err(error) => findings.fail(error.to_string()),
         }
         tokio::time::sleep(INTERVAL).await;
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::config::WorkerConfig;
+use crate::clock::{self, Seconds};
+use crate::config::{WorkerConfig, WorkerUrl};
 
 /// By the source's own name for each.
 pub type Workers = BTreeMap<String, WorkerConfig>;
@@ -15,14 +16,29 @@ pub struct Findings {
     /// `None` until its first answer.
     workers: Mutex<Option<Workers>>,
     problem: Mutex<Option<String>>,
+    freshness: Mutex<Freshness>,
     pool: String,
     subject: String,
     changed: Arc<Notify>,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Freshness {
+    /// When the source last vouched for the workers.
+    confirmed_at: Seconds,
+    is_failing: bool,
+}
+
 impl Findings {
     pub fn new(pool: &str, subject: String, changed: Arc<Notify>) -> Self {
-        Self { workers: Mutex::default(), problem: Mutex::default(), pool: pool.into(), subject, changed }
+        Self {
+            workers: Mutex::default(),
+            problem: Mutex::default(),
+            freshness: Mutex::default(),
+            pool: pool.into(),
+            subject,
+            changed,
+        }
     }
 
     pub fn has_answered(&self) -> bool {
@@ -41,6 +57,7 @@ impl Findings {
     }
 
     pub fn set_all(&self, workers: Workers) {
+        self.confirm();
         let known = &mut *self.workers.lock();
         if known.as_ref() != Some(&workers) {
             log::info!("pool {}: {}: {} found", self.pool, self.subject, workers.len());
@@ -62,7 +79,17 @@ impl Findings {
         }
     }
 
-    /// Leaves the last known workers as they are.
+    /// Notes that the source has answered, so that the workers are current.
+    pub fn confirm(&self) {
+        *self.freshness.lock() = Freshness { confirmed_at: clock::now(), is_failing: false };
+    }
+
+    /// Notes that the source cannot be asked. The last known workers stay for as long as they are well.
+    pub fn fail(&self, cause: String) {
+        self.freshness.lock().is_failing = true;
+        self.set_problem(Some(cause));
+    }
+
     pub fn set_problem(&self, problem: Option<String>) {
         let problem = problem.map(|problem| format!("{}: {problem}", self.subject));
         if std::mem::replace(&mut *self.problem.lock(), problem.clone()) != problem {
@@ -74,10 +101,13 @@ impl Findings {
         }
     }
 
-    /// Forgets the workers that are down, if the source is failing.
-    pub fn forget_unconfirmed(&self, is_down: impl Fn(&WorkerConfig) -> bool) {
-        if self.problem().is_some() {
-            self.workers.lock().iter_mut().for_each(|known| known.retain(|_, worker| !is_down(worker)));
+    /// Forgets the workers that have been in doubt since the source last answered, if it is failing.
+    pub fn forget_unconfirmed(&self, is_in_doubt: impl Fn(&WorkerUrl, Seconds) -> bool) {
+        // The workers are locked first, so that a new answer cannot come between the test and the removal.
+        let mut workers = self.workers.lock();
+        let Freshness { confirmed_at, is_failing } = *self.freshness.lock();
+        if is_failing && let Some(workers) = &mut *workers {
+            workers.retain(|_, worker| !is_in_doubt(&worker.url, confirmed_at));
         }
     }
 }

@@ -22,10 +22,10 @@ const SILENT: &str = "the API server is silent";
 
 pub(super) async fn follow(pods: Pods, cluster: Kubernetes, findings: Arc<Findings>) {
     let mut watch =
-        Watch { pods, cluster, findings, left_out: BTreeMap::new(), version: String::new(), pause: MIN_PAUSE };
+        PodWatch { pods, cluster, findings, left_out: BTreeMap::new(), version: String::new(), pause: MIN_PAUSE };
     loop {
         if let Err(error) = watch.run().await {
-            watch.findings.set_problem(Some(format!("{error:#}")));
+            watch.findings.fail(format!("{error:#}"));
         }
         // Jitter keeps replicas from returning to a restarted server together.
         sleep(watch.pause.mul_f64(0.5 + fastrand::f64())).await;
@@ -33,7 +33,14 @@ pub(super) async fn follow(pods: Pods, cluster: Kubernetes, findings: Arc<Findin
     }
 }
 
-struct Watch {
+enum WatchEnd {
+    /// Another watch can take up where this one ended.
+    Resumable,
+    /// The pods must be listed again.
+    Expired,
+}
+
+struct PodWatch {
     pods: Pods,
     cluster: Kubernetes,
     findings: Arc<Findings>,
@@ -45,7 +52,7 @@ struct Watch {
     pause: Duration,
 }
 
-impl Watch {
+impl PodWatch {
     /// Ends well when its version has expired, which is routine.
     async fn run(&mut self) -> Result<()> {
         let server = ApiServer::new(&self.cluster, &self.pods)?;
@@ -54,7 +61,7 @@ impl Watch {
         let seconds = (self.cluster.timeout.0.as_secs() / 2).max(1);
         loop {
             let watch = timeout(Duration::from_secs(2 * seconds), self.watch(&server, seconds));
-            if !watch.await.ok().context(SILENT)?? {
+            if let WatchEnd::Expired = watch.await.ok().context(SILENT)?? {
                 return Ok(());
             }
             self.pause = MIN_PAUSE;
@@ -65,7 +72,8 @@ impl Watch {
 
     async fn list(&mut self, server: &ApiServer) -> Result<()> {
         self.left_out.clear();
-        let (mut workers, mut next) = (Workers::new(), String::new());
+        let mut workers = Workers::new();
+        let mut next = String::new();
         loop {
             let page = async {
                 let reply = server.get(&[("limit", PAGE), ("continue", &next)]).await?;
@@ -85,25 +93,26 @@ impl Watch {
         }
     }
 
-    /// Says whether another watch can take up where this one ended.
-    async fn watch(&mut self, server: &ApiServer, seconds: u64) -> Result<bool> {
+    async fn watch(&mut self, server: &ApiServer, seconds: u64) -> Result<WatchEnd> {
         let query = [
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),
             ("resourceVersion", &self.version),
             ("timeoutSeconds", &seconds.to_string()),
         ];
-        let (Some(mut reply), mut unread) = (server.get(&query).await?, Vec::new()) else { return Ok(false) };
+        let Some(mut reply) = server.get(&query).await? else { return Ok(WatchEnd::Expired) };
+        let mut unread = Vec::new();
         loop {
+            self.findings.confirm();
             self.findings.set_problem(self.left_out.values().next().cloned());
-            let piece = reply.next().await.context("the watch broke")?;
-            if piece.is_empty() {
-                return Ok(true);
+            let chunk = reply.next().await.context("the watch broke")?;
+            if chunk.is_empty() {
+                return Ok(WatchEnd::Resumable);
             }
-            unread.extend_from_slice(&piece);
+            unread.extend_from_slice(&chunk);
             ensure!(unread.len() <= MAX_ANSWER, "an event of over {MAX_ANSWER} bytes");
-            let Some(last) = memchr::memrchr(b'\n', &piece) else { continue };
-            let lines = unread.drain(..unread.len() - piece.len() + last + 1);
+            let Some(last) = memchr::memrchr(b'\n', &chunk) else { continue };
+            let lines = unread.drain(..unread.len() - chunk.len() + last + 1);
             for event in serde_json::Deserializer::from_slice(lines.as_slice()).into_iter::<Value>() {
                 let event = event.context("a malformed event")?;
                 let object = &event["object"];
@@ -117,7 +126,7 @@ impl Watch {
                         self.findings.set(name(object), None);
                     }
                     (Some("BOOKMARK"), _) => {}
-                    (_, GONE) => return Ok(false),
+                    (_, GONE) => return Ok(WatchEnd::Expired),
                     (_, code) => bail!(refusal(code, object)),
                 }
                 self.version = text(&object["metadata"]["resourceVersion"]);
@@ -125,13 +134,14 @@ impl Watch {
         }
     }
 
-    /// Also notes whether something is wrong with the pod.
+    /// The pod as a worker. If something is wrong with it, that is noted instead.
     fn worker(&mut self, pod: &Value) -> Option<WorkerConfig> {
         let name = name(pod);
         self.left_out.remove(&name);
-        let note =
-            |error: &anyhow::Error| _ = self.left_out.insert(name.clone(), format!("{name} is left out: {error:#}"));
-        pod::worker(pod, &self.pods).inspect_err(note).ok()?
+        pod::worker(pod, &self.pods).unwrap_or_else(|error| {
+            self.left_out.insert(name.clone(), format!("{name} is left out: {error:#}"));
+            None
+        })
     }
 }
 

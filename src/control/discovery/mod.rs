@@ -13,7 +13,9 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::findings::Findings;
-use super::Settings;
+use super::settings::Settings;
+use super::supervise::supervise;
+use crate::clock::{self, Seconds};
 use crate::config::{Kubernetes, Pods, WorkerConfig, WorkerUrl};
 use crate::fleet::Worker;
 
@@ -26,13 +28,13 @@ pub struct Discovery {
 }
 
 #[derive(Clone, PartialEq)]
-enum Source {
+enum WorkerSource {
     Dns(WorkerConfig),
     Pods(Pods, Kubernetes),
 }
 
 struct Follower {
-    source: Source,
+    source: WorkerSource,
     findings: Arc<Findings>,
     _task: AbortOnDropHandle<()>,
 }
@@ -41,9 +43,10 @@ impl Discovery {
     /// Follows the sources that `settings` give the pool, and leaves running those that have not changed.
     pub fn follow(&mut self, settings: &Settings, pool: &str, former: &[Arc<Worker>], changed: &Arc<Notify>) {
         let stated = &settings.config.pools[pool];
-        let names = stated.dns.iter().cloned().map(Source::Dns);
-        let pods = stated.kubernetes.iter().map(|pods| Source::Pods(pods.clone(), settings.cluster.clone()));
-        let (mut running, mut has_new_source) = (std::mem::take(&mut self.followers), false);
+        let names = stated.dns.iter().cloned().map(WorkerSource::Dns);
+        let pods = stated.kubernetes.iter().map(|pods| WorkerSource::Pods(pods.clone(), settings.cluster.clone()));
+        let mut running = std::mem::take(&mut self.followers);
+        let mut has_new_source = false;
         for source in names.chain(pods) {
             let kept = running.extract_if(.., |follower| follower.source == source).next();
             has_new_source |= kept.is_none();
@@ -59,21 +62,24 @@ impl Discovery {
         self.findings().any(|findings| !findings.has_answered() && findings.problem().is_none())
     }
 
-    /// The `listed` workers, then those that are found. Where a URL comes twice, the first wins.
+    /// The `listed` workers, then those that are found. Where a URL comes twice, the first wins. `is_in_doubt` tells
+    /// whether a worker is down, or has been gone at any time since the given one.
     pub fn workers(
         &mut self,
         listed: impl Iterator<Item = WorkerConfig>,
-        is_down: impl Fn(&WorkerUrl) -> bool,
+        is_in_doubt: impl Fn(&WorkerUrl, Seconds) -> bool,
     ) -> Vec<WorkerConfig> {
-        // A name that has gone for good fails like a resolver that is out of reach. Its addresses may pass to other
-        // servers, which must get no prompts or keys.
-        for name in self.followers.iter().filter(|follower| matches!(follower.source, Source::Dns(_))) {
-            name.findings.forget_unconfirmed(|worker| is_down(&worker.url));
+        // While a source fails, nothing tells us that a worker's address has passed to another server, which must get
+        // no prompts or keys.
+        for findings in self.findings() {
+            findings.forget_unconfirmed(&is_in_doubt);
         }
-        let (all_answered, mut urls) = (self.findings().all(Findings::has_answered), HashSet::new());
+        let all_answered = self.findings().all(Findings::has_answered);
+        let mut urls = HashSet::new();
         let all = listed.chain(self.findings().flat_map(Findings::workers));
         let workers = Vec::from_iter(all.filter(|worker| urls.insert(worker.url.clone())));
-        self.outgoing.retain(|worker| !(all_answered || urls.contains(&worker.url) || is_down(&worker.url)));
+        self.outgoing
+            .retain(|worker| !(all_answered || urls.contains(&worker.url) || is_in_doubt(&worker.url, clock::now())));
         workers.into_iter().chain(self.outgoing.clone()).collect()
     }
 
@@ -87,16 +93,19 @@ impl Discovery {
 }
 
 impl Follower {
-    fn start(source: Source, pool: &str, changed: &Arc<Notify>) -> Self {
+    fn start(source: WorkerSource, pool: &str, changed: &Arc<Notify>) -> Self {
         let subject = match &source {
-            Source::Dns(named) => format!("the name `{}`", named.url.host()),
-            Source::Pods(pods, _) => format!("the pods `{}`", pods.selector),
+            WorkerSource::Dns(named) => format!("the name `{}`", named.url.host()),
+            WorkerSource::Pods(pods, _) => format!("the pods `{}`", pods.selector),
         };
+        let name = format!("pool {pool}: following {subject}");
         let findings = Arc::new(Findings::new(pool, subject, changed.clone()));
-        let task = match source.clone() {
-            Source::Dns(named) => tokio::spawn(dns::follow(named, findings.clone())),
-            Source::Pods(pods, cluster) => tokio::spawn(kubernetes::follow(pods, cluster, findings.clone())),
-        };
-        Self { source, findings, _task: AbortOnDropHandle::new(task) }
+        let task = supervise(name, (source.clone(), findings.clone()), |(source, findings)| async {
+            match source {
+                WorkerSource::Dns(named) => dns::follow(named, findings).await,
+                WorkerSource::Pods(pods, cluster) => kubernetes::follow(pods, cluster, findings).await,
+            }
+        });
+        Self { source, findings, _task: task }
     }
 }

@@ -16,9 +16,9 @@ const VERSION: u32 = 1;
 pub type Pools = BTreeMap<String, Vec<WorkerConfig>>;
 
 #[derive(Serialize, Deserialize)]
-struct Contents {
+struct Contents<P> {
     version: u32,
-    pools: Pools,
+    pools: P,
 }
 
 pub fn read(path: &Path) -> Result<Pools> {
@@ -27,13 +27,13 @@ pub fn read(path: &Path) -> Result<Pools> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Pools::new()),
         text => text.context(name.clone())?,
     };
-    let Contents { version, pools } = Source { name, text }.parse()?;
+    let Contents::<Pools> { version, pools } = Source { name, text }.parse()?;
     ensure!(version == VERSION, "{} has version {version}, and this release reads {VERSION}", path.display());
     Ok(pools)
 }
 
 /// By rename, so that a crash leaves the old contents or the new.
-pub fn write(path: &Path, pools: Pools) -> Result<()> {
+pub fn write(path: &Path, pools: &Pools) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     std::fs::create_dir_all(folder)?;
     let draft = draft(folder, pools)?;
@@ -43,7 +43,7 @@ pub fn write(path: &Path, pools: Pools) -> Result<()> {
 }
 
 /// A file that only this user can read, and that goes when it is dropped.
-pub fn draft(folder: &Path, pools: Pools) -> Result<NamedTempFile> {
+pub fn draft(folder: &Path, pools: &Pools) -> Result<NamedTempFile> {
     let mut file = NamedTempFile::new_in(folder)?;
     file.write_all(toml::to_string(&Contents { version: VERSION, pools })?.as_bytes())?;
     Ok(file)

@@ -2,6 +2,7 @@
 
 mod file;
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,20 +22,42 @@ const STATE_FOLDER_VARIABLE: &str = "SHUNTER_STATE_DIR";
 /// Names the file in which the process before an upgrade has left its workers.
 const HANDOVER_VARIABLE: &str = "SHUNTER_UPGRADE_WORKERS";
 
-/// Each change is in force when it returns, so that a caller can stop a worker as soon as it has removed it.
+/// Each change is saved and in force when it returns, so that a caller can stop a worker as soon as it has removed it.
+/// A change that cannot be saved has no effect.
 pub struct Registry {
-    state: Mutex<State>,
+    state: Mutex<RegistryState>,
+    /// Whether a new process has been given the workers, and would miss a change. It is locked for each save.
+    is_handed_over: tokio::sync::Mutex<bool>,
+    /// Signalled when there is something to save.
+    unsaved: Notify,
+    /// Signalled when there is something to publish.
     changed: Arc<Notify>,
     path: Option<PathBuf>,
 }
 
 #[derive(Default)]
-struct State {
+struct RegistryState {
+    /// The workers that are in force.
     pools: Pools,
-    is_unsaved: bool,
-    /// A new process has been given the workers, and would miss a change.
-    is_handed_over: bool,
-    receipts: Vec<oneshot::Sender<()>>,
+    /// Whether the file lacks something that is in force.
+    is_file_stale: bool,
+    pending: Vec<Change>,
+    /// The receipts of changes that are saved, and not yet in a snapshot.
+    receipts: Vec<Receipt>,
+}
+
+/// Tells a caller the outcome of its change.
+type Receipt = oneshot::Sender<Result<(), Refusal>>;
+
+struct Change {
+    pool: String,
+    edit: WorkerEdit,
+    receipt: Receipt,
+}
+
+enum WorkerEdit {
+    Put(Box<WorkerConfig>),
+    Remove(WorkerUrl),
 }
 
 impl Registry {
@@ -44,22 +67,22 @@ impl Registry {
         let path = variable(STATE_FOLDER_VARIABLE).map(|folder| folder.join("workers.toml"));
         let handed = variable(HANDOVER_VARIABLE);
         let pools = handed.as_deref().or(path.as_deref()).map(file::read).transpose()?.unwrap_or_default();
-        Ok(Self { state: State { pools, is_unsaved: handed.is_some(), ..State::default() }.into(), changed, path })
+        let state = RegistryState { pools, is_file_stale: handed.is_some(), ..RegistryState::default() };
+        Ok(Self { state: state.into(), is_handed_over: false.into(), unsaved: Notify::new(), changed, path })
     }
 
     /// Runs an upgrade, which is to set the given variable for the new process. Unless it fails, changes are refused.
     pub async fn hand_over<T>(&self, upgrade: impl AsyncFnOnce((&str, &Path)) -> Result<T>) -> Result<T> {
-        let pools = {
-            let state = &mut *self.state.lock();
-            state.is_handed_over = true;
-            state.pools.clone()
-        };
-        let outcome = async {
-            let copy = (!pools.is_empty()).then(|| file::draft(&std::env::temp_dir(), pools)).transpose();
+        *self.is_handed_over.lock().await = true;
+        let pools = self.state.lock().pools.clone();
+        let attempt = async {
+            let copy = (!pools.is_empty()).then(|| file::draft(&std::env::temp_dir(), &pools)).transpose();
             let copy = copy.context("cannot hand over the registered workers")?;
             upgrade((HANDOVER_VARIABLE, copy.as_ref().map_or(Path::new(""), |copy| copy.path()))).await
         };
-        outcome.await.inspect_err(|_| self.state.lock().is_handed_over = false)
+        let outcome = attempt.await;
+        *self.is_handed_over.lock().await = outcome.is_ok();
+        outcome
     }
 
     pub fn get(&self, pool: &str, url: &WorkerUrl) -> Option<WorkerConfig> {
@@ -68,46 +91,26 @@ impl Registry {
 
     /// Adds a worker, or replaces the one with its URL.
     pub async fn put(&self, pool: &str, worker: WorkerConfig) -> Result<(), Refusal> {
-        let put = |workers: &mut Vec<WorkerConfig>| {
-            match workers.iter().position(|known| known.url == worker.url) {
-                Some(at) => workers[at] = worker,
-                None if workers.len() < MAX_WORKERS => workers.push(worker),
-                None => {
-                    let message = format!("Pool `{pool}` already has {MAX_WORKERS} registered workers.");
-                    return Err(Refusal::new(StatusCode::CONFLICT, "too_many_workers", message));
-                }
-            }
-            Ok(())
-        };
-        self.change(pool, put).await?
+        self.change(pool, WorkerEdit::Put(worker.into())).await
     }
 
     pub async fn remove(&self, pool: &str, url: &WorkerUrl) -> Result<(), Refusal> {
-        self.change(pool, |workers| workers.retain(|worker| worker.url != *url)).await
+        self.change(pool, WorkerEdit::Remove(url.clone())).await
     }
 
-    async fn change<T>(&self, pool: &str, change: impl FnOnce(&mut Vec<WorkerConfig>) -> T) -> Result<T, Refusal> {
-        let (receipt, published) = oneshot::channel();
-        let outcome = {
-            let state = &mut *self.state.lock();
-            if state.is_handed_over {
-                return Err(Refusal::unavailable("upgrading", "The gateway is being upgraded; try again."));
-            }
-            state.is_unsaved = true;
-            state.receipts.push(receipt);
-            change(state.pools.entry(pool.into()).or_default())
-        };
-        self.changed.notify_one();
-        _ = published.await;
-        Ok(outcome)
+    async fn change(&self, pool: &str, edit: WorkerEdit) -> Result<(), Refusal> {
+        let (receipt, outcome) = oneshot::channel();
+        self.state.lock().pending.push(Change { pool: pool.into(), edit, receipt });
+        self.unsaved.notify_one();
+        outcome.await.unwrap_or_else(|_| Err(not_saved("the task that saves it has failed")))
     }
 
     pub(super) fn workers(&self, pool: &str) -> Vec<WorkerConfig> {
         self.state.lock().pools.get(pool).cloned().unwrap_or_default()
     }
 
-    /// Dropping the result tells the callers so far that their changes are in force.
-    pub(super) fn take_receipts(&self) -> impl Sized + use<> {
+    /// The receipts of the changes so far, which the next snapshot will have.
+    pub(super) fn take_receipts(&self) -> Vec<Receipt> {
         std::mem::take(&mut self.state.lock().receipts)
     }
 
@@ -115,23 +118,86 @@ impl Registry {
     pub(super) fn forget_closed(&self, config: &Config) {
         let state = &mut *self.state.lock();
         let is_open = |name: &String| config.pools.get(name).is_some_and(|pool| pool.registration);
-        state.is_unsaved |= state.pools.extract_if(.., |name, _| !is_open(name)).count() > 0;
-    }
-
-    /// Writes the changes so far, all in one. After a failure they stay in force, and the next call tries again.
-    pub(super) async fn save(&self) {
-        let Some(path) = self.path.clone() else { return };
-        let pools = match &mut *self.state.lock() {
-            State { is_unsaved: false, .. } | State { is_handed_over: true, .. } => return,
-            State { pools, is_unsaved, .. } => {
-                *is_unsaved = false;
-                pools.clone()
-            }
-        };
-        let write = move || file::write(&path, pools).with_context(|| path.display().to_string());
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
-            throttled!(error, "a restart would lose changes to the registered workers: {error:#}");
-            self.state.lock().is_unsaved = true;
+        if state.pools.extract_if(.., |name, _| !is_open(name)).count() > 0 {
+            state.is_file_stale = true;
+            self.unsaved.notify_one();
         }
     }
+
+    /// Saves changes and puts them in force. It runs as a task of its own, so that a slow disk delays no snapshot.
+    pub(super) async fn keep_saved(&self) {
+        loop {
+            self.commit().await;
+            self.unsaved.notified().await;
+        }
+    }
+
+    /// Saves all pending changes in one write.
+    async fn commit(&self) {
+        let is_handed_over = self.is_handed_over.lock().await;
+        let changes = std::mem::take(&mut self.state.lock().pending);
+        if *is_handed_over {
+            let refusal = Refusal::unavailable("upgrading", "The gateway is being upgraded; try again.");
+            return refuse(changes.into_iter().map(|change| change.receipt), &refusal);
+        }
+        if changes.is_empty() && !self.state.lock().is_file_stale {
+            return;
+        }
+        let mut pools = self.state.lock().pools.clone();
+        let mut receipts = Vec::new();
+        for Change { pool, edit, receipt } in changes {
+            match edit.apply(&mut pools, &pool) {
+                Ok(()) => receipts.push(receipt),
+                Err(refusal) => refuse([receipt], &refusal),
+            }
+        }
+        match self.write(pools).await {
+            Ok(pools) => {
+                let state = &mut *self.state.lock();
+                state.pools = pools;
+                state.is_file_stale = false;
+                state.receipts.extend(receipts);
+                self.changed.notify_one();
+            }
+            Err(error) => {
+                throttled!(error, "cannot save the registered workers: {error:#}");
+                refuse(receipts, &not_saved(error.root_cause()));
+            }
+        }
+    }
+
+    /// Writes the file if there is one, and gives the workers back.
+    async fn write(&self, pools: Pools) -> Result<Pools> {
+        let Some(path) = self.path.clone() else { return Ok(pools) };
+        let write = move || file::write(&path, &pools).with_context(|| path.display().to_string()).map(|()| pools);
+        tokio::task::spawn_blocking(write).await?
+    }
+}
+
+impl WorkerEdit {
+    fn apply(self, pools: &mut Pools, pool: &str) -> Result<(), Refusal> {
+        let workers = pools.entry(pool.into()).or_default();
+        match self {
+            Self::Remove(url) => workers.retain(|worker| worker.url != url),
+            Self::Put(worker) => match workers.iter().position(|known| known.url == worker.url) {
+                Some(at) => workers[at] = *worker,
+                None if workers.len() < MAX_WORKERS => workers.push(*worker),
+                None => {
+                    let message = format!("Pool `{pool}` already has {MAX_WORKERS} registered workers.");
+                    return Err(Refusal::new(StatusCode::CONFLICT, "too_many_workers", message));
+                }
+            },
+        }
+        Ok(())
+    }
+}
+
+fn refuse(receipts: impl IntoIterator<Item = Receipt>, refusal: &Refusal) {
+    for receipt in receipts {
+        _ = receipt.send(Err(refusal.clone()));
+    }
+}
+
+fn not_saved(cause: impl Display) -> Refusal {
+    Refusal::unavailable("not_saved", format!("The change cannot be saved, so it has no effect: {cause}."))
 }

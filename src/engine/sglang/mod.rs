@@ -1,4 +1,7 @@
 //! SGLang.
 
+pub mod events;
+pub mod load;
 pub mod plan;
+pub mod probe;
 pub mod reply;

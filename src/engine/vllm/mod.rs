@@ -1,3 +1,6 @@
 //! vLLM.
 
+pub mod events;
+pub mod load;
 pub mod plan;
+pub mod probe;

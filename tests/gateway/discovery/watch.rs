@@ -119,3 +119,26 @@ async fn a_named_port_may_be_a_sidecars_but_not_a_plain_init_containers() {
     server.list("1", &[with(pod("a", &engine), json!({"spec": spec}))]).await;
     finds(&gateway, &[&engine]).await;
 }
+
+#[tokio::test]
+async fn a_pod_that_dies_while_the_server_fails_is_forgotten() {
+    let [early, late, sound] = Engine::sglang().several().await;
+    let (server, gateway) = Server::with_gateway("1h").await;
+    server.list("1", &[pod("a", &early), pod("b", &late), pod("c", &sound)]).await;
+    let watch = server.expect("watch=true").await;
+    finds(&gateway, &[&early, &late, &sound]).await;
+
+    // This address changes hands before the gateway knows that the server has failed.
+    early.die().await;
+    gateway.reaches(&["down", "up", "up"]).await;
+    early.revive();
+    gateway.reaches(&["up", "up", "up"]).await;
+    watch.set_zero_linger().unwrap();
+    drop(watch);
+    finds(&gateway, &[&late, &sound]).await;
+    late.die().await;
+    finds(&gateway, &[&sound]).await;
+
+    server.list("2", &[pod("a", &early), pod("c", &sound)]).await;
+    finds(&gateway, &[&early, &sound]).await;
+}

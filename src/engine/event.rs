@@ -1,45 +1,28 @@
-//! The frames that SGLang and vLLM publish, which differ only in fields that one or the other leaves out.
+//! A cache event and its publisher. SGLang's and vLLM's differ only in fields that one or the other leaves out.
 
-use anyhow::{Result, bail};
-use bytes::Bytes;
 use serde::de::{Error, IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use zeromq::ZmqMessage;
+use twox_hash::XxHash3_64;
 
-use super::chain;
-
-pub struct Batch {
-    pub sequence: u64,
-    pub payload: Bytes,
+/// Where one rank publishes its events.
+#[derive(Clone, Deserialize)]
+pub struct EventSource {
+    pub endpoint: String,
+    pub replay_endpoint: Option<String>,
+    #[serde(default)]
+    pub topic: String,
 }
 
-impl Batch {
-    /// Live or replayed, a message ends with the same two frames.
-    pub fn of(message: ZmqMessage) -> Result<Self> {
-        let [.., sequence, payload] = &message.into_vec()[..] else { bail!("a message has only one frame") };
-        let Ok(sequence) = sequence[..].try_into() else { bail!("a message has no sequence number") };
-        Ok(Self { sequence: u64::from_be_bytes(sequence), payload: payload.clone() })
-    }
-
-    /// The payload starts with a time, so this differs between two lives of an engine.
-    pub fn identity(&self) -> (u64, u64) {
-        (self.sequence, chain::key(&self.payload))
-    }
-
-    /// Gives no cause of failure, since that could quote a prompt's tokens.
-    pub fn events(&self) -> Option<Vec<Event>> {
-        #[derive(Deserialize)]
-        struct Payload(IgnoredAny, Vec<Event>, #[serde(default)] IgnoredAny);
-
-        rmp_serde::from_slice(&self.payload).ok().map(|Payload(_time, events, _rank)| events)
-    }
+/// The number that stands for a name, such as an adapter's or a salt, in events and in prompts alike.
+pub fn key(name: impl AsRef<[u8]>) -> u64 {
+    XxHash3_64::oneshot(name.as_ref())
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Event {
+pub struct CacheEvent {
     #[serde(rename = "type")]
-    pub kind: Kind,
+    pub kind: EventKind,
     pub block_hashes: Vec<Number>,
     pub parent_block_hash: Option<Number>,
     pub token_ids: Vec<Number>,
@@ -57,7 +40,7 @@ pub struct Event {
 
 #[derive(Default, Deserialize)]
 #[serde(field_identifier)]
-pub enum Kind {
+pub enum EventKind {
     BlockStored,
     BlockRemoved,
     AllBlocksCleared,
@@ -66,7 +49,7 @@ pub enum Kind {
     Unknown,
 }
 
-impl Event {
+impl CacheEvent {
     /// Numbers the memories that are the rank's own and fast enough to count as a hit.
     pub fn tier(&self) -> Option<usize> {
         match self.medium.as_deref() {
@@ -84,7 +67,7 @@ impl Event {
     }
 }
 
-/// An integer's bits, the `chain::key` of a string or of bytes, or a tuple's first item. That covers each spelling of
+/// An integer's bits, the `key` of a string or of bytes, or a tuple's first item. That covers each spelling of
 /// a hash, a token and a key.
 #[derive(Clone, Copy)]
 pub struct Number(pub u64);
@@ -113,11 +96,11 @@ impl<'de> Visitor<'de> for NumberVisitor {
     }
 
     fn visit_str<E>(self, value: &str) -> Result<u64, E> {
-        Ok(chain::key(value))
+        Ok(key(value))
     }
 
     fn visit_bytes<E>(self, value: &[u8]) -> Result<u64, E> {
-        Ok(chain::key(value))
+        Ok(key(value))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<u64, A::Error> {

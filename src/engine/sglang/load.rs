@@ -1,0 +1,51 @@
+//! SGLang's load figures.
+
+use serde_json::Value;
+
+use crate::engine::pages::{Pages, ProbeError};
+use crate::engine::readings::Readings;
+use crate::fleet::Reading;
+
+pub async fn read(pages: &impl Pages) -> Result<Readings, ProbeError> {
+    let answer = pages.get("/v1/loads?include=core").await?.json();
+    Ok(Readings {
+        kv_tokens: answer["loads"][0]["max_total_num_tokens"].as_u64().filter(|tokens| *tokens > 0),
+        started: answer["process_start_time"].as_f64(),
+        ..each_rank(&answer["loads"], reading)
+    })
+}
+
+fn each_rank(loads: &Value, read: impl Fn(&Value) -> Option<Reading>) -> Readings {
+    let mut readings = Readings::default();
+    for load in loads.as_array().into_iter().flatten() {
+        let rank = load["dp_rank"].as_u64().unwrap_or(0) as u32;
+        readings.ranks.insert(rank);
+        if let Some(reading) = read(load) {
+            readings.by_rank.insert(rank, reading);
+        }
+    }
+    readings
+}
+
+fn reading(load: &Value) -> Option<Reading> {
+    let number = |key| load[key].as_f64();
+    let (running, queued) = match (number("num_running_reqs"), number("num_waiting_reqs")) {
+        (running, Some(queued)) => (running.unwrap_or(0.0), queued),
+        // With no word of the queue, any of its requests may be waiting.
+        (Some(requests), None) if requests > 0.0 => (0.0, requests),
+        _ => return None,
+    };
+    // What arrives during a forward pass is in no queue until the pass ends.
+    let unreceived_tokens = number("num_unreceived_uncached_tokens").unwrap_or(0.0);
+    // Used tokens move with each chunk of a prefill and each page of an answer, and the two counters of later releases
+    // with each step. `timestamp` would not do, since a scheduler that is stuck in its loop renews it.
+    let counters =
+        number("total_prefill_uncached_tokens").unwrap_or(0.0) + load["decode_moments"][0].as_f64().unwrap_or(0.0);
+    Some(Reading {
+        running,
+        waiting: queued + number("num_unreceived_reqs").unwrap_or(0.0),
+        waiting_tokens: number("num_waiting_uncached_tokens").map(|tokens| tokens + unreceived_tokens),
+        kv_usage: number("token_usage").unwrap_or(0.0),
+        progress: number("num_used_tokens").map(|used| used + counters),
+    })
+}
