@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Installs the Debian packages for the build, the other installers, and the tests of the page, metrics and package.
+# Installs the Debian packages for the build, the other installers, and the tests that need them.
 set -euo pipefail
 
-packages=(build-essential curl unzip chromium chromium-driver prometheus dpkg-dev man-db procps systemd)
+packages=(build-essential curl unzip iproute2 libssl-dev chromium chromium-driver prometheus dpkg-dev man-db procps systemd)
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update
     DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${packages[@]}"

@@ -4,11 +4,10 @@ import os
 import signal
 from contextlib import contextmanager
 
-from harness import Server, running
+from harness import WORKER_HEADER, Server, running
 
 MODEL = "smollm2"
 CONTEXT_TOKENS = 4096
-WORKER_HEADER = "x-shunter-worker"
 
 
 class Engine(Server):

@@ -1,0 +1,1 @@
+"""Tests that hold for more than one fleet."""

@@ -1,0 +1,73 @@
+"""Two vLLM workers."""
+
+import pytest
+
+from checks.answers import AnswerChecks
+from checks.events import EventChecks
+from checks.memory import MemoryChecks
+from checks.tenants import TenantChecks
+from checks.workers import WorkerChecks
+from engines import started, vllm
+from harness import WORKER_HEADER
+from pools import gateway_for, pool, targets
+from prompts import CHAT, VLLM_ROUTES, request
+
+ROUTES = VLLM_ROUTES
+
+
+@pytest.fixture(scope="module")
+def engines():
+    with started([vllm(), vllm()]) as engines:
+        yield engines
+
+
+@pytest.fixture
+def config(engines):
+    return pool(engines)
+
+
+class TestAnswers(AnswerChecks):
+    pass
+
+
+class TestWorkers(WorkerChecks):
+    pass
+
+
+class TestTenants(TenantChecks):
+    pass
+
+
+class TestEvents(EventChecks):
+    pass
+
+
+class TestMemory(MemoryChecks):
+    @pytest.fixture
+    def engines(self, engines):
+        return engines[:1]
+
+
+@pytest.mark.xfail(reason="a sleeping worker counts as up")
+def test_a_sleeping_worker_gets_no_requests_until_it_wakes(engines):
+    sleeper, other = engines
+
+    def is_up():
+        states = {target["url"]: target["state"] for target in targets(gateway)}
+        return states[sleeper.url] == "up"
+
+    def serving():
+        replies = [gateway.post(CHAT, request(CHAT, "Hi")) for _ in range(4)]
+        assert {reply.status for reply in replies} == {200}
+        return {reply.headers[WORKER_HEADER] for reply in replies}
+
+    with gateway_for(pool(engines, 'policy = "round_robin"')) as gateway:
+        assert sleeper.post("/sleep", {}).status == 200
+        try:
+            gateway.wait_until("it sees the sleep", lambda: not is_up(), patience_s=15)
+            assert serving() == {other.url}
+        finally:
+            assert sleeper.post("/wake_up", {}).status == 200
+
+        gateway.wait_until("it sees the worker wake", is_up)
+        assert serving() == {sleeper.url, other.url}
