@@ -36,6 +36,10 @@ impl Refusal {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
     }
 
+    pub fn stopping() -> Self {
+        Self::unavailable("stopping", "The gateway is shutting down.")
+    }
+
     /// OpenAI's shape, with the outer `type` that Anthropic's clients look for.
     pub fn to_json(&self) -> String {
         let kind = match self.status.as_u16() {

@@ -12,6 +12,7 @@ pub mod error;
 pub mod events;
 #[deny(clippy::disallowed_methods)]
 pub mod fleet;
+pub mod ingress;
 pub mod json;
 pub mod observe;
 pub mod pipeline;

@@ -2,29 +2,29 @@
 #![no_main]
 
 use bytes::BytesMut;
-use shunter::engine::sglang::{PromptLogprobs, failure_within};
-use shunter::pipeline::Watcher;
+use shunter::engine::sglang::reply::{PromptLogprobs, failure_within};
+use shunter::pipeline::ResponseInspector;
 use shunter::request::Kind;
 use shunter::upstream::Framing;
 
-fn decode(wire: &[u8], piece: usize) -> Option<(Vec<u8>, Framing)> {
+fn decode(wire: &[u8], chunk: usize) -> Option<(Vec<u8>, Framing)> {
     let (mut framing, mut buffer, mut body) = (Framing::ChunkSize, BytesMut::new(), Vec::new());
-    for piece in wire.chunks(piece) {
-        buffer.extend_from_slice(piece);
+    for chunk in wire.chunks(chunk) {
+        buffer.extend_from_slice(chunk);
         body.extend(framing.decode(&mut buffer).ok()?);
     }
     Some((body, framing))
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let [piece, reply @ ..] = input else { return };
-    let piece = 1 + usize::from(*piece);
-    assert_eq!(decode(reply, piece), decode(reply, usize::MAX));
+    let [chunk, reply @ ..] = input else { return };
+    let chunk = 1 + usize::from(*chunk);
+    assert_eq!(decode(reply, chunk), decode(reply, usize::MAX));
 
-    let mut watcher = Watcher::new(Kind::Responses, true, true);
-    let ids = reply.chunks(piece).filter_map(|piece| {
-        watcher.observe(piece);
-        watcher.id.take()
+    let mut inspector = ResponseInspector::new(Kind::Responses, true, true);
+    let ids = reply.chunks(chunk).filter_map(|chunk| {
+        inspector.observe(chunk);
+        inspector.id.take()
     });
     assert!(ids.count() <= 1);
 

@@ -12,8 +12,7 @@ use crate::clock::Seconds;
 use crate::config::Files;
 use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::error::Diagnostic;
-use crate::fleet::Target;
-use crate::observe::Ended;
+use crate::observe::{Summary, TargetName};
 
 /// The lines shown on each side of a mistake.
 const CONTEXT: usize = 2;
@@ -69,7 +68,7 @@ impl Activity {
             first_token: buckets(&metrics.first_token),
             duration: buckets(&metrics.duration),
             queue_wait: buckets(&metrics.queue_wait),
-            decisions: metrics.recent.list().iter().map(|ended| decision(ended, &pool.targets)).collect(),
+            decisions: metrics.recent.list().iter().map(decision).collect(),
         }
     }
 }
@@ -79,25 +78,22 @@ fn buckets(histogram: &Histogram) -> Buckets {
     metric.get_histogram().get_bucket().iter().map(|bucket| (bucket.upper_bound(), bucket.cumulative_count())).collect()
 }
 
-fn decision(ended: &Ended, targets: &[Target]) -> Value {
-    let leg = |id| match targets.iter().find(|target| target.id == id) {
-        Some(target) => json!({"url": target.worker.url(), "rank": target.rank()}),
-        None => Value::Null,
-    };
+fn decision(summary: &Summary) -> Value {
+    let leg = |target: &TargetName| json!({"url": target.url, "rank": target.rank});
     json!({
-        "id": String::from_utf8_lossy(&ended.id),
-        "route": ended.route,
-        "tenant": ended.tenant,
-        "legs": Vec::from_iter(ended.prefill.into_iter().chain(ended.target).map(leg)),
-        "attempts": ended.attempts,
-        "tokens": ended.tokens,
-        "predicted_cached_tokens": ended.predicted_cached_tokens,
-        "at": ended.at,
-        "queued": ended.queued,
-        "first_token": ended.first_token,
-        "duration": ended.duration,
-        "status": ended.status.as_u16(),
-        "cause": ended.cause,
+        "id": String::from_utf8_lossy(&summary.id),
+        "route": summary.route,
+        "tenant": summary.tenant,
+        "legs": Vec::from_iter(summary.prefill.iter().chain(&summary.target).map(leg)),
+        "attempts": summary.attempts,
+        "tokens": summary.estimated_tokens,
+        "predicted_cached_tokens": summary.predicted_cached_tokens,
+        "at": summary.started + summary.duration,
+        "queued": summary.queued,
+        "first_token": summary.first_token,
+        "duration": summary.duration,
+        "status": summary.status.as_u16(),
+        "cause": summary.cause,
     })
 }
 

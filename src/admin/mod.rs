@@ -73,8 +73,8 @@ impl Admin {
             session.write_continue_response().await.map_err(unreadable)?;
         }
         let mut body = Vec::new();
-        while let Some(piece) = session.read_request_body().await.map_err(unreadable)? {
-            body.extend_from_slice(&piece);
+        while let Some(chunk) = session.read_request_body().await.map_err(unreadable)? {
+            body.extend_from_slice(&chunk);
             check_size(body.len(), &self.gateway.snapshot.load().settings.config.limits)?;
         }
         Ok(body)
@@ -107,16 +107,14 @@ impl HttpServerApp for Timed {
         session: ServerSession,
         shutdown: &ShutdownWatch,
     ) -> Option<ReusedHttpStream> {
-        let patience = 10 * self.0.gateway.snapshot.load().settings.config.timeouts.client.0;
-        tokio::time::timeout(patience, self.0.process_new_http(session, shutdown)).await.ok()?
+        let timeout = 10 * self.0.gateway.snapshot.load().settings.config.timeouts.client.0;
+        tokio::time::timeout(timeout, self.0.process_new_http(session, shutdown)).await.ok()?
     }
 }
 
 /// With a thousand targets these take milliseconds, which no stream should wait for.
 async fn aside(work: impl FnOnce() -> Result<Content, Refusal> + Send + 'static) -> Result<Content, Refusal> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|_| Refusal::unavailable("stopping", "The gateway is shutting down."))?
+    tokio::task::spawn_blocking(work).await.map_err(|_| Refusal::stopping())?
 }
 
 fn json(value: &impl Serialize) -> Content {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::Settings;
 use super::retry_budget::RetryBudget;
+use super::settings::Settings;
 use crate::error::{Refusal, excerpt};
 use crate::observe::PoolMetrics;
 use crate::scheduler::{Pool, by_model};

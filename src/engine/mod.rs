@@ -1,7 +1,7 @@
 //! All that is known about each engine, with a folder for each.
 //!
-//! `plan`, `probe` and `events` choose the folder by an exhaustive match, so the compiler lists what a new engine must
-//! fill in. Nothing here does I/O or reads a clock: the caller fetches the `pages`.
+//! `plan`, `reply`, `probe` and `events` choose the folder by an exhaustive match, so the compiler lists what a new
+//! engine must fill in. Nothing here does I/O or reads a clock: the caller fetches the `pages`.
 
 pub mod event;
 pub mod events;
@@ -10,6 +10,7 @@ pub mod pages;
 pub mod plan;
 pub mod probe;
 pub mod readings;
+pub mod reply;
 pub mod sanitize;
 pub mod sglang;
 pub mod vllm;

@@ -17,8 +17,14 @@ pub struct Plan {
     pub prefill: Option<Leg>,
     /// The leg whose answer the client gets.
     pub main: Leg,
-    /// Whether the main leg waits for the prefill leg's reply, rather than going out with it.
-    pub relayed: bool,
+    pub order: Order,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    Together,
+    /// The main leg waits for the prefill leg's reply.
+    InTurn,
 }
 
 impl Plan {
@@ -29,21 +35,27 @@ impl Plan {
         prefill: Option<&Target>,
         main: &Target,
     ) -> Result<Self, Refusal> {
-        let mut shared = sanitize::nested_edits(request, trusted)?;
+        let shared = sanitize::nested_edits(request, trusted)?;
         let Some(target) = prefill else {
-            return Ok(Self { prefill: None, main: Leg::new(request, main, shared), relayed: false });
+            return Ok(Self { prefill: None, main: Leg::new(request, main, shared), order: Order::Together });
         };
-        let connector = (target.worker.engine == Engine::Vllm).then_some(connector);
-        if connector.is_none() {
-            sglang::plan::bootstrap(request, target, &mut shared)?;
-        }
-        let (mut prefill, mut main) = (Leg::new(request, target, shared.clone()), Leg::new(request, main, shared));
-        match connector {
-            Some(Connector::Nixl) => vllm::plan::nixl(request, &mut prefill.edits),
-            Some(Connector::Mooncake) => vllm::plan::mooncake(request, target, &mut prefill.edits, &mut main.edits),
-            None => {}
-        }
-        Ok(Self { prefill: Some(prefill), main, relayed: connector == Some(Connector::Nixl) })
+        let mut prefill = Leg::new(request, target, shared.clone());
+        let mut main = Leg::new(request, main, shared);
+        let order = match (target.worker.engine, connector) {
+            (Engine::Sglang | Engine::Openai, _) => {
+                sglang::plan::bootstrap(request, target, &mut prefill.edits, &mut main.edits);
+                Order::Together
+            }
+            (Engine::Vllm, Connector::Nixl) => {
+                vllm::plan::nixl(request, &mut prefill.edits);
+                Order::InTurn
+            }
+            (Engine::Vllm, Connector::Mooncake) => {
+                vllm::plan::mooncake(request, target, &mut prefill.edits, &mut main.edits);
+                Order::Together
+            }
+        };
+        Ok(Self { prefill: Some(prefill), main, order })
     }
 }
 
@@ -51,19 +63,50 @@ impl Leg {
     #[inline]
     fn new(request: &Request, target: &Target, edits: Edits) -> Self {
         let mut leg = Self { edits, rank_header: None };
-        match target.rank_for_worker(request.rank.is_some()).filter(|_| request.route.generates()) {
-            // Not the header, which `/generate` ignores.
-            Some(rank) if target.worker.engine == Engine::Sglang => leg.edits.set("routed_dp_rank", rank),
-            rank => leg.rank_header = rank,
+        if let Some(rank) = target.rank_for_worker(request.rank.is_some()).filter(|_| request.route.generates()) {
+            match target.worker.engine {
+                Engine::Sglang => sglang::plan::pin_rank(rank, &mut leg.edits),
+                Engine::Vllm | Engine::Openai => leg.rank_header = Some(rank),
+            }
         }
         leg
+    }
+
+    /// The leg of a request whose body cannot be edited, so that only the header can name the rank.
+    pub fn unread(request: &Request, target: &Target) -> Self {
+        Self { edits: Edits::default(), rank_header: target.rank_for_worker(request.rank.is_some()) }
+    }
+}
+
+/// Refuses a request that no plan could be made for. `disaggregated` is the engine, if prefill and decode are apart.
+pub fn validate(request: &Request, trusted: bool, disaggregated: Option<Engine>) -> Result<(), Refusal> {
+    sanitize::nested_edits(request, trusted)?;
+    match disaggregated {
+        Some(Engine::Sglang) if is_splittable(request) => sglang::plan::check_batch(request),
+        Some(Engine::Sglang | Engine::Vllm | Engine::Openai) | None => Ok(()),
     }
 }
 
 /// Whether the engine can prefill this request on one worker and decode it on another.
 pub fn can_split(engine: Engine, connector: Connector, request: &Request) -> bool {
-    let is_supported = engine != Engine::Vllm || vllm::plan::can_split(connector, request);
-    request.route.generates() && !request.samples_several() && !echoes_logprobs(request) && is_supported
+    let is_supported = match engine {
+        Engine::Sglang => true,
+        Engine::Vllm => vllm::plan::can_split(connector, request),
+        Engine::Openai => false,
+    };
+    is_supported && is_splittable(request)
+}
+
+fn is_splittable(request: &Request) -> bool {
+    request.route.generates() && !request.samples_several() && !echoes_logprobs(request)
+}
+
+/// Whether the prompt's logprobs must be copied from prefill's reply into decode's.
+pub fn merges_logprobs(engine: Engine, request: &Request) -> bool {
+    match engine {
+        Engine::Sglang => sglang::reply::PromptLogprobs::are_wanted(request),
+        Engine::Vllm | Engine::Openai => false,
+    }
 }
 
 /// These are the prompt's, which a decode worker cannot get from a cache.
@@ -75,5 +118,8 @@ fn echoes_logprobs(request: &Request) -> bool {
 
 /// Whether a decode worker computes the prompt itself when it gets no cache.
 pub fn decodes_alone(engine: Engine) -> bool {
-    engine == Engine::Vllm
+    match engine {
+        Engine::Vllm | Engine::Openai => true,
+        Engine::Sglang => false,
+    }
 }

@@ -33,6 +33,12 @@ impl Edits {
         }
     }
 
+    /// Adds the edits of `other`, which must be to other fields.
+    pub fn extend(&mut self, other: &Self) {
+        self.removed.extend_from_slice(&other.removed);
+        self.added.extend_from_slice(&other.added);
+    }
+
     /// The edited object as slices, which also leave out each field that `unwanted` names.
     pub fn apply<'a>(&'a self, object: &'a Object, unwanted: impl Fn(&[u8]) -> bool) -> SmallVec<[&'a [u8]; 8]> {
         let text = &object.text[..];
@@ -55,7 +61,7 @@ impl Edits {
         parts
     }
 
-    /// The edited object in one piece.
+    /// The edited object as one slice.
     pub fn joined(&self, object: &Object) -> Vec<u8> {
         self.apply(object, |_| false).concat()
     }

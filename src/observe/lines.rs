@@ -4,10 +4,9 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use crate::config::{ConfigError, Files};
 
@@ -39,8 +38,4 @@ pub async fn append(path: Arc<PathBuf>, batch: Vec<impl Serialize + Send + 'stat
         written.with_context(|| format!("cannot write {}", path.display()))
     };
     tokio::task::spawn_blocking(write).await?
-}
-
-pub fn timestamp<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&humantime::format_rfc3339_millis(*time))
 }

@@ -4,6 +4,7 @@ use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
 
 use super::recent::Recent;
+use super::summary::Summary;
 
 /// From a cache hit on a small model to an hour-long generation.
 const LATENCY_BUCKETS: [f64; 20] = [
@@ -58,10 +59,33 @@ impl PoolMetrics {
                 "From arrival to a stream's first token.",
                 &LATENCY_BUCKETS,
             ),
-            token_gap: histogram("inter_token_seconds", "Between two pieces of a stream.", &GAP_BUCKETS),
+            token_gap: histogram("inter_token_seconds", "Between two chunks of a stream.", &GAP_BUCKETS),
             duration: histogram("request_duration_seconds", "From arrival to the answer's end.", &LATENCY_BUCKETS),
             recent: Recent::default(),
         }
+    }
+
+    pub fn count(&self, summary: Summary) {
+        self.requests.with_label_values(&[summary.route, summary.status.as_str()]).inc();
+        if let Some(cause) = summary.cause {
+            self.errors.with_label_values(&[cause]).inc();
+        }
+        if summary.pool.is_none() {
+            return;
+        }
+        self.queue_wait.observe(summary.queued);
+        self.duration.observe(summary.duration);
+        for (counter, count) in [
+            (&self.retries, Some(summary.attempts.saturating_sub(1).into())),
+            (&self.prompt_tokens, summary.usage.prompt),
+            (&self.cached_tokens, summary.usage.cached),
+            (&self.output_tokens, summary.usage.output),
+        ] {
+            if let Some(count @ 1..) = count {
+                counter.inc_by(count);
+            }
+        }
+        self.recent.push(summary);
     }
 
     pub fn collectors(&self) -> Vec<Box<dyn Collector>> {

@@ -9,7 +9,7 @@ use http::header::RETRY_AFTER;
 use http::{HeaderName, StatusCode};
 use serde_json::{Value, json};
 
-use super::Entry;
+use super::summary::Summary;
 use crate::config::{ConfigError, Files, OtlpConfig};
 use crate::error::excerpt;
 use crate::upstream::{Dialer, Endpoint};
@@ -33,7 +33,8 @@ pub struct Collector {
     head: Vec<u8>,
 }
 
-struct Answer {
+/// The collector's reply to one export.
+struct Receipt {
     status: StatusCode,
     /// In seconds.
     retry_after: Option<u16>,
@@ -63,7 +64,7 @@ impl Collector {
         Ok(Self { sample, service: config.service.clone().unwrap_or_else(|| "shunter".into()), endpoint, head })
     }
 
-    pub async fn export(self: Arc<Self>, batch: Vec<Arc<Entry>>) -> Result<()> {
+    pub async fn export(self: Arc<Self>, batch: Vec<Arc<Summary>>) -> Result<()> {
         let collector = self.clone();
         let body = tokio::task::spawn_blocking(move || collector.encode(&batch)).await?;
         let post =
@@ -72,33 +73,33 @@ impl Collector {
         for backoff in BACKOFF {
             let asked = match &outcome {
                 // OTLP forbids trying again after any other status.
-                Ok(answer) if !matches!(answer.status.as_u16(), 429 | 502..=504) => break,
-                Ok(answer) => answer.retry_after.unwrap_or(0).min(MAX_RETRY_AFTER),
+                Ok(receipt) if !matches!(receipt.status.as_u16(), 429 | 502..=504) => break,
+                Ok(receipt) => receipt.retry_after.unwrap_or(0).min(MAX_RETRY_AFTER),
                 Err(_) => 0,
             };
             let pause = backoff.max(asked.into()) * (1.0 + fastrand::f64() / 4.0);
             tokio::time::sleep(Duration::from_secs_f64(pause)).await;
             outcome = post().await;
         }
-        outcome.and_then(Answer::check).with_context(|| self.endpoint.url.to_string())
+        outcome.and_then(Receipt::check).with_context(|| self.endpoint.url.to_string())
     }
 
-    async fn post(&self, body: &str) -> Result<Answer> {
+    async fn post(&self, body: &str) -> Result<Receipt> {
         let length = format!("content-length: {}\r\n\r\n", body.len());
         let mut reply = self.endpoint.send(&DIALER, &[&self.head, length.as_bytes(), body.as_bytes()]).await?;
         let retry_after = reply.head.take().and_then(|head| head.headers.get(RETRY_AFTER)?.to_str().ok()?.parse().ok());
-        Ok(Answer { status: reply.status, retry_after, body: reply.collect(MAX_REPLY).await.unwrap_or_default() })
+        Ok(Receipt { status: reply.status, retry_after, body: reply.collect(MAX_REPLY).await.unwrap_or_default() })
     }
 
-    fn encode(&self, batch: &[Arc<Entry>]) -> String {
+    fn encode(&self, batch: &[Arc<Summary>]) -> String {
         let scope = json!({"name": "shunter", "version": env!("CARGO_PKG_VERSION")});
         let resource = json!({"attributes": [attribute("service.name", json!(self.service))]});
-        let spans: Value = batch.iter().filter_map(|entry| span(entry)).collect();
+        let spans: Value = batch.iter().filter_map(|summary| span(summary)).collect();
         json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": scope, "spans": spans}]}]}).to_string()
     }
 }
 
-impl Answer {
+impl Receipt {
     fn check(self) -> Result<()> {
         ensure!(self.status.is_success(), "it answered {}", self.status);
         let partial = &serde_json::from_slice::<Value>(&self.body).unwrap_or_default()["partialSuccess"];
@@ -112,25 +113,26 @@ impl Answer {
     }
 }
 
-fn span(entry: &Entry) -> Option<Value> {
-    let trace = entry.trace?;
+fn span(summary: &Summary) -> Option<Value> {
+    let arrival = summary.arrival.as_ref()?;
+    let trace = arrival.trace?;
     let hex = |id| format!("{id:016x}");
-    let start = entry.time.duration_since(UNIX_EPOCH).ok()?;
+    let start = arrival.time.duration_since(UNIX_EPOCH).ok()?;
     // 64-bit integers go as text.
-    let after = |ms: f64| (start + Duration::from_secs_f64(ms / 1e3)).as_nanos().to_string();
-    let Value::Object(fields) = serde_json::to_value(entry).ok()? else { return None };
+    let after = |seconds: f64| (start + Duration::from_secs_f64(seconds)).as_nanos().to_string();
+    let Value::Object(fields) = serde_json::to_value(summary).ok()? else { return None };
     let attributes = fields.into_iter().filter_map(|(field, value)| attribute(&attribute_name(&field)?, value));
-    let error = (entry.status >= 500).then(|| entry.cause.map_or(entry.status.to_string(), Into::into));
+    let error = summary.status.is_server_error().then(|| summary.cause.unwrap_or(summary.status.as_str()));
     let attributes = attributes.chain(attribute("error.type", json!(error)));
-    let first_token = entry.first_token_ms.map(|ms| json!({"name": "first_token", "timeUnixNano": after(ms)}));
+    let first_token = summary.first_token.map(|wait| json!({"name": "first_token", "timeUnixNano": after(wait)}));
     Some(json!({
         "traceId": trace,
         "spanId": hex(trace.span?),
         "parentSpanId": trace.parent.map(hex).unwrap_or_default(),
-        "name": format!("{} {}", if entry.method == "_OTHER" { "HTTP" } else { entry.method }, entry.route),
+        "name": format!("{} {}", if arrival.method == "_OTHER" { "HTTP" } else { arrival.method }, summary.route),
         "kind": SPAN_KIND_SERVER,
         "startTimeUnixNano": after(0.0),
-        "endTimeUnixNano": after(entry.duration_ms),
+        "endTimeUnixNano": after(summary.duration),
         "attributes": Value::from_iter(attributes),
         "events": Value::from_iter(first_token),
         "status": if error.is_some() { json!({"code": STATUS_CODE_ERROR}) } else { json!({}) },

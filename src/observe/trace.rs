@@ -3,8 +3,6 @@
 use pingora::http::RequestHeader;
 use serde::{Serialize, Serializer};
 
-use super::Destinations;
-
 const TRACEPARENT: &str = "traceparent";
 /// The flags that the standard defines. Any other is not passed on.
 const SAMPLED: u8 = 1;
@@ -20,18 +18,18 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Continues the client's trace. Given a collector, it starts one if there is none, and edits `head` so that the
-    /// worker's spans hang from the gateway's.
-    pub fn join(head: &mut RequestHeader, destinations: &Destinations) -> Option<Self> {
+    /// Continues the client's trace. Given a collector's `sample`, it starts one if there is none, and edits `head` so
+    /// that the worker's spans hang from the gateway's.
+    pub fn join(head: &mut RequestHeader, sample: Option<f64>) -> Option<Self> {
         let sent = match &Vec::from_iter(head.headers.get_all(TRACEPARENT))[..] {
             [only] => only.to_str().ok().and_then(Self::parse),
             _ => None,
         };
-        let (mut trace, flags) = match (sent, &destinations.collector) {
+        let (mut trace, flags) = match (sent, sample) {
             (Some((trace, flags)), Some(_)) if flags & SAMPLED != 0 => (trace, flags & (SAMPLED | RANDOM_ID)),
-            (None, Some(collector)) => {
+            (None, Some(sample)) => {
                 head.remove_header("tracestate");
-                let flags = if fastrand::f64() < collector.sample { SAMPLED } else { 0 };
+                let flags = if fastrand::f64() < sample { SAMPLED } else { 0 };
                 (Self { id: fastrand::u128(1..), parent: None, span: None }, flags)
             }
             _ => return sent.map(|(trace, _)| trace),

@@ -1,170 +1,363 @@
-//! An inference request from its body to its answer: ask the scheduler, send the legs, and retry until one answers.
+//! One request from its head to its summary: admit, prepare, route, attempt, respond.
 
+use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use pingora_proxy::Session;
-use tokio::sync::oneshot;
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use pingora::http::{RequestHeader, ResponseHeader};
 
-use super::failure::{Cause, Failure, blame};
-use super::legs::{Answer, Legs};
-use super::respond::client_left;
-use super::{Context, Proxy, Stop, body, stored};
+use super::account::Account;
+use super::admit::Purpose;
+use super::answer::Answer;
+use super::body::{self, BodyBuffer};
+use super::client::Client;
+use super::dispatch::Dispatch;
+use super::downstream::Downstream;
+use super::failure::{Cause, Failure, Interruption, record_failure};
+use super::passthrough::Passthrough;
+use super::pump::ResponsePump;
+use super::retry::Retries;
+use super::route::{self, Search};
+use super::sink::Stop;
+use super::stored::{self, StoredResponses};
+use super::{headers, prepare, respond};
 use crate::clock;
-use crate::control::ServedPool;
-use crate::engine::plan::Plan;
+use crate::config::Timeouts;
+use crate::control::{Gateway, Settings};
+use crate::engine::plan;
 use crate::error::Refusal;
-use crate::policy::RoutingRequest;
-use crate::request::route::stored_response_id;
+use crate::request::route::{PASSTHROUGH, stored_response_id};
 use crate::request::{Kind, Request, Route};
 use crate::scheduler::Placement;
 
-/// A request in search of a worker.
-pub struct Search {
-    routing: RoutingRequest,
-    /// The pool that it is bound to, whatever its model.
-    pool: Option<Arc<str>>,
+/// What all exchanges share.
+pub struct Pipeline {
+    gateway: Arc<Gateway>,
+    stored: StoredResponses,
 }
 
-impl Proxy {
-    pub(super) async fn infer(
-        &self,
-        session: &mut Session,
-        context: &mut Context,
-        route: &'static Route,
-    ) -> Result<(), Stop> {
-        let request = body::read_request(session, context, route).await?;
-        let head = session.req_header();
-        let follows = request.string("previous_response_id").filter(|_| route.kind == Kind::Responses);
+pub struct Exchange {
+    pipeline: Arc<Pipeline>,
+    /// The settings as they were when the request arrived. Each decision reads the current snapshot instead.
+    settings: Arc<Settings>,
+    client: Client,
+    account: Account,
+}
+
+impl Pipeline {
+    pub fn new(gateway: Arc<Gateway>) -> Arc<Self> {
+        Arc::new(Self { gateway, stored: StoredResponses::default() })
+    }
+
+    pub fn begin(self: &Arc<Self>) -> Exchange {
+        let settings = self.gateway.snapshot.load().settings.clone();
+        Exchange { pipeline: self.clone(), settings, client: Client::unknown(), account: Account::open() }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.gateway.stopping.load(Ordering::Relaxed)
+    }
+}
+
+/// The stages, in their order.
+impl Exchange {
+    /// Decides what the head alone can tell: the route, the client's key and its tenant's limits.
+    pub fn admit(&mut self, head: &mut RequestHeader, address: Option<IpAddr>) -> Result<Purpose, Refusal> {
+        if let Some(destinations) = &self.settings.destinations {
+            self.account.arrived(head, address, destinations);
+        }
+        self.client.adopt_id(&head.headers);
+        let purpose = Purpose::of(head, &self.settings)?;
+        let Some(label) = purpose.label() else {
+            self.account.is_counted = false;
+            return Ok(purpose);
+        };
+        self.account.summary.route = label;
+        self.client.authenticate(&head.headers, &self.settings)?;
+        self.account.summary.tenant = self.client.tenant_name();
+        if self.pipeline.is_stopping() {
+            return Err(Refusal::stopping());
+        }
+        if !matches!(purpose, Purpose::Models(_)) {
+            purpose.check_body(&head.headers, &self.settings.config.limits)?;
+            self.client.count()?;
+        }
+        Ok(purpose)
+    }
+
+    /// Reads the body and scans it once, which extracts the model and the rank that the client named.
+    pub async fn prepare(&self, downstream: &mut impl Downstream, route: &'static Route) -> Result<Arc<Request>, Stop> {
+        let buffer = BodyBuffer::new(&downstream.head().headers, &self.settings.config, self.account.summary.started);
+        let body = downstream.read_body(buffer).await?;
+        let headers = downstream.head().headers.clone();
+        Ok(prepare::parse(route, headers, body, &self.client, &self.settings).await?.into())
+    }
+
+    /// Finds the request's pool, and refuses what no worker there could be sent.
+    pub async fn route(&mut self, head: &RequestHeader, request: Arc<Request>) -> Result<Search, Refusal> {
+        let Pipeline { gateway, stored, .. } = &*self.pipeline;
+        let follows = request.string("previous_response_id").filter(|_| request.route.kind == Kind::Responses);
         let fetches = stored_response_id(&head.method, head.uri.path());
         let holder = match follows.as_deref().or(fetches) {
-            Some(id) => Box::pin(self.holder_of(id, head, context)).await?,
+            Some(id) => Box::pin(stored.holder_of(id, &request, &self.client, gateway)).await?,
             None => None,
         };
-        let (pool, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
-        if !context.settings.tokenizers.is_empty()
-            && let Ok(served) = self.pool_for(&request, pool.as_deref())
-            && let Some(tokenizer) = context.settings.tokenizer(&served.pool)
-        {
+        let (bound, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
+        let served = route::pool_for(gateway, &request, bound.as_deref());
+        let served = served.map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
+        self.account.routed(&served);
+        plan::validate(&request, self.client.is_trusted(), served.pool.disaggregated)?;
+        if let Some(tokenizer) = self.settings.tokenizer(&served.pool) {
             Box::pin(tokenizer.read_aside(&request, &served.models)).await;
         }
-        // Any sooner, this would settle the prompt's hashes before the tokenizer could.
-        context.record.arrival.iter_mut().for_each(|arrival| arrival.note_prompt(&request));
-        let mut search = self.search(request, pool).map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
+        if self.settings.destinations.as_ref().is_some_and(|to| to.recording.is_some()) {
+            self.account.record_prompt(&request);
+        }
+        let mut search = Search::new(served, request, bound);
         search.routing.worker = worker;
-        // The search holds the body, and ends with the last moment at which a retry could need it.
-        let answer = self.find_answer(session, context, search).await?;
-        self.relay(session, context, answer, route).await
+        Ok(search)
     }
 
-    pub(super) fn search(&self, request: Arc<Request>, pool: Option<Arc<str>>) -> Result<Search, Refusal> {
-        let routing = self.pool_for(&request, pool.as_deref())?.pool.routing(request, clock::now());
-        Ok(Search { routing, pool })
-    }
-
-    async fn find_answer(
-        &self,
-        session: &mut Session,
-        context: &mut Context,
-        mut search: Search,
-    ) -> Result<Answer, Stop> {
-        let settings = context.settings.clone();
-        let (retries, timeouts) = (&settings.config.retries, &settings.config.timeouts);
-        let mut last_failure = None::<Failure>;
-        let mut suspects = Vec::new();
+    /// Picks targets, sends each its leg with the rank and bootstrap fields injected, and relays the answer. It goes
+    /// round again for as long as a failure can be hidden from the client.
+    pub async fn attempt(&mut self, downstream: &mut impl Downstream, mut search: Search) -> Result<(), Stop> {
+        let kind = search.request().route.kind;
+        let mut retries = Retries::default();
         loop {
-            let (served, placement) = match (self.place(session, context, &search).await, last_failure.take()) {
-                // With nowhere else to go, the client is better served by the real cause.
-                (Err(Stop::Refused(_)), Some(failure)) => return Answer::of_failure(failure),
-                (placed, _) => placed?,
+            let Some(answer) = self.try_once(downstream, &mut search, &mut retries).await? else { continue };
+            // The client is about to get a token. A stream that breaks after that is cut, so the body can go.
+            drop((search, retries));
+            return match self.relay(downstream, answer, kind).await {
+                Ok(()) => Ok(()),
+                Err(Interruption::Stopped(stop)) => Err(stop),
+                Err(Interruption::Failed(failure)) => Err(self.fail(&failure).into()),
             };
-            let (request, fleet) = (&search.routing.request, &served.pool.state.fleet);
-            if search.routing.attempt == 1 {
-                served.retries.earn(retries.budget);
-            }
-            let prefill = placement.prefill.as_ref().map(|lease| lease.target());
-            let plan = Plan::new(
-                request,
-                context.client.is_trusted(),
-                served.pool.connector,
-                prefill,
-                placement.main.target(),
-            )?;
-            let patience = if request.stream { timeouts.first_byte } else { timeouts.whole_answer };
-            let legs = Legs::new(session.req_header(), context, &served, request, (plan, placement));
-            let failure = tokio::select! {
-                biased;
-                outcome = legs.send(patience.0) => match outcome {
-                    Ok(answer) => {
-                        // A 5xx may be the request's own fault. It counts once another target has done better.
-                        suspects.iter().for_each(|target| blame(fleet, target, context, "it answered with a server error"));
-                        return Ok(answer);
-                    }
-                    Err(failure) => *failure,
-                },
-                stop = client_left(session) => return Err(stop),
-            };
+        }
+    }
 
-            for target in &failure.targets {
-                search.routing.tried.push(target.id);
-                match &failure.cause {
-                    Cause::Broken(refusal) | Cause::Unreached(refusal) => {
-                        blame(fleet, target, context, &refusal.message)
-                    }
-                    Cause::Status(_) | Cause::Reported(_) => suspects.push(target.clone()),
+    /// Gives the answer that the client is to get, or `None` if the search is ready for another attempt.
+    async fn try_once(
+        &mut self,
+        downstream: &mut impl Downstream,
+        search: &mut Search,
+        retries: &mut Retries,
+    ) -> Result<Option<Answer>, Stop> {
+        let placement = match (self.place(downstream, search).await, retries.last.take()) {
+            (Err(Stop::Refused(_)), Some(failure)) => return Ok(Some(Answer::of_failure(*failure)?)),
+            (placed, _) => placed?,
+        };
+        let config = &self.settings.config;
+        if search.routing.attempt == 1 {
+            search.served.retries.earn(config.retries.budget);
+        }
+        let timeout = if search.request().stream { config.timeouts.first_byte } else { config.timeouts.whole_answer };
+        let dispatch = Dispatch::new(downstream.head(), &self.client, search, placement)?;
+        let failure = tokio::select! {
+            biased;
+            outcome = dispatch.send(timeout.0) => match outcome {
+                Ok(answer) => {
+                    retries.succeeded(&config.health);
+                    return Ok(Some(answer));
                 }
-                if let Cause::Unreached(_) = failure.cause {
-                    // A worker's ranks all sit behind the one port.
-                    search.routing.tried.extend(served.pool.targets_of(target.worker.url()).iter().map(|rank| rank.id));
-                }
-            }
-            let is_affordable = || matches!(failure.cause, Cause::Unreached(_)) || served.retries.spend();
-            if !(failure.is_retryable() && search.routing.attempt < retries.attempts.get() && is_affordable()) {
-                return Answer::of_failure(failure);
-            }
-            search.routing.attempt += 1;
-            last_failure = Some(failure);
+                Err(failure) => failure,
+            },
+            () = downstream.closed() => return Err(Stop::ClientLeft),
+        };
+        self.fail(&failure);
+        match retries.retry(failure, search, config) {
+            Ok(()) => Ok(None),
+            Err(failure) => Ok(Some(Answer::of_failure(*failure)?)),
         }
     }
 
     /// Gets a target for each leg, waiting in the queue if the script says so.
-    pub(super) async fn place(
-        &self,
-        session: &mut Session,
-        context: &mut Context,
-        Search { routing, pool }: &Search,
-    ) -> Result<(Arc<ServedPool>, Placement), Stop> {
-        let mut served = self.pool_for(&routing.request, pool.as_deref())?;
-        context.record.routed(&served);
-        let mut outcome = served.pool.submit(routing, clock::now());
-        let placement = loop {
-            if let Some(outcome) = outcome {
-                break outcome?;
+    async fn place(&mut self, downstream: &mut impl Downstream, search: &mut Search) -> Result<Placement, Stop> {
+        let gateway = &self.pipeline.gateway;
+        let outcome = match search.submit(gateway) {
+            Some(outcome) => outcome.map_err(Stop::from),
+            None => {
+                let since = clock::now();
+                let outcome = tokio::select! {
+                    biased;
+                    outcome = Box::pin(search.wait(gateway)) => outcome.map_err(Stop::from),
+                    () = downstream.closed() => Err(Stop::ClientLeft),
+                };
+                self.account.summary.queued += clock::now() - since;
+                outcome
             }
-            let ((deliver, delivery), since) = (oneshot::channel(), clock::now());
-            let _ticket = served.pool.wait(routing.clone(), since, Box::new(|outcome| _ = deliver.send(outcome)));
-            // An upload that is passed through is still being sent, and cannot be watched.
-            let is_read = session.is_body_done();
-            let delivered = tokio::select! {
-                biased;
-                delivered = delivery => Ok(delivered.ok()),
-                stop = client_left(session), if is_read => Err(stop),
-            };
-            context.record.queued += clock::now() - since;
-            // A reload may have moved the model to another pool meanwhile.
-            let former = std::mem::replace(&mut served, self.pool_for(&routing.request, pool.as_deref())?);
-            context.record.routed(&served);
-            outcome = delivered?.filter(|_| served.pool.state.is(&former.pool.state));
         };
-        context.record.placed(&placement);
-        Ok((served, placement))
+        self.account.routed(&search.served);
+        let placement = outcome?;
+        self.account.placed(&placement);
+        Ok(placement)
     }
 
-    fn pool_for(&self, request: &Request, bound: Option<&str>) -> Result<Arc<ServedPool>, Refusal> {
-        let snapshot = self.gateway.snapshot.load();
-        match bound {
-            Some(name) => snapshot.pool(name).ok_or_else(|| Refusal::unavailable("no_worker", "Its pool is gone.")),
-            None => snapshot.pool_for(request.model.as_deref()),
+    async fn relay(
+        &mut self,
+        downstream: &mut impl Downstream,
+        answer: Answer,
+        kind: Kind,
+    ) -> Result<(), Interruption> {
+        let started = self.account.summary.started;
+        let idle = self.timeouts().idle.as_seconds();
+        let mut pump = ResponsePump::new(answer, kind, started, idle, self.account.metrics.as_ref());
+        let mut head = pump.answer.reply.head.take().expect("an answer is relayed once");
+        self.stamp(&mut head);
+        downstream.write_head(head, pump.answer.length()).await?;
+        loop {
+            let outcome;
+            (pump, outcome) = downstream.run(pump).await?;
+            let outcome = outcome.map(|chunk| self.take_note(&mut pump, chunk));
+            self.account.summary.first_token = pump.first_token.map(|at| at - started);
+            self.account.summary.chunks = pump.chunks;
+            match outcome {
+                Ok(chunk) if pump.is_over() => return Ok(downstream.finish(chunk).await?),
+                Ok(chunk) if chunk.is_empty() => {}
+                Ok(chunk) => downstream.write(chunk).await?,
+                Err(Interruption::Failed(failure)) => {
+                    let event = respond::error_event(&pump, downstream.head().version, &failure.cause.refusal());
+                    drop(pump);
+                    if let Some(event) = event {
+                        _ = Box::pin(downstream.write(event)).await;
+                    }
+                    return Err(failure.into());
+                }
+                Err(stopped) => return Err(stopped),
+            }
         }
-        .cloned()
+    }
+
+    /// Acts on a chunk before the client sees it, so that its next request finds the id known, or this request gone.
+    fn take_note(&mut self, pump: &mut ResponsePump, chunk: Bytes) -> Bytes {
+        let summary = &mut self.account.summary;
+        if let Some(id) = pump.inspector.id.take() {
+            self.pipeline.stored.remember(id, summary, &self.settings.config.limits);
+        }
+        if let Some(error) = pump.inspector.error.take()
+            && pump.answer.reply.status.is_success()
+            && summary.cause.replace("stream_error").is_none()
+        {
+            // The client gets the worker's own event. The target must not look quick for having failed.
+            pump.answer.lease = None;
+            summary.status = error.status().unwrap_or(StatusCode::BAD_GATEWAY);
+            if let Some(fleet) = &self.account.fleet
+                && error.status().is_some_and(|status| status.is_server_error())
+            {
+                let detail = "it reported an error within its stream";
+                record_failure(fleet, &pump.answer.target, &self.settings.config.health, detail);
+            }
+        }
+        let chunk = pump.accept(chunk);
+        if pump.is_over() {
+            summary.usage = pump.complete();
+            self.client.release();
+        }
+        chunk
+    }
+
+    /// Holds a failure against whoever is at fault, and gives the gateway's words for it.
+    fn fail(&self, failure: &Failure) -> Refusal {
+        if let Some(fleet) = &self.account.fleet {
+            failure.record(fleet, &self.settings.config.health);
+        }
+        failure.cause.refusal()
+    }
+
+    /// Answers a request that needs no worker.
+    pub async fn describe(&mut self, downstream: &mut impl Downstream, purpose: Purpose) -> Result<(), Stop> {
+        let gateway = &self.pipeline.gateway;
+        let body = match purpose {
+            Purpose::Models(only) => gateway.snapshot.load().model_list(only.as_deref())?.to_string().into(),
+            Purpose::Ready => respond::readiness(gateway)?,
+            _ => respond::ALIVE,
+        };
+        self.write_json(downstream, StatusCode::OK, body).await
+    }
+
+    pub async fn refuse(&mut self, downstream: &mut impl Downstream, refusal: &Refusal) -> Result<(), Stop> {
+        self.write_json(downstream, refusal.status, refusal.to_json().into()).await
+    }
+
+    async fn write_json(
+        &mut self,
+        downstream: &mut impl Downstream,
+        status: StatusCode,
+        body: Bytes,
+    ) -> Result<(), Stop> {
+        let mut head = respond::json_head(status);
+        self.stamp(&mut head);
+        self.client.release();
+        downstream.write_head(head, Some(body.len() as u64)).await?;
+        let body = if downstream.head().method == Method::HEAD { Bytes::new() } else { body };
+        downstream.finish(body).await
+    }
+
+    /// Adds the gateway's own headers to an answer, and notes its status.
+    fn stamp(&mut self, head: &mut ResponseHeader) {
+        self.account.summary.status = head.status;
+        let shown = Some(&self.account.summary).filter(|_| self.settings.config.access.show_workers);
+        headers::for_client(head, &self.client, shown);
+    }
+
+    /// Notes why the request stops, and gives the status under which it is counted.
+    pub fn stopped(&mut self, stop: &Stop) -> StatusCode {
+        let summary = &mut self.account.summary;
+        match stop {
+            Stop::Refused(refusal) => (summary.status, summary.cause) = (refusal.status, Some(refusal.code)),
+            Stop::ClientLeft => summary.status = StatusCode::from_u16(499).expect("a valid status"),
+        }
+        summary.status
+    }
+
+    /// Hands the summary to the metrics, the access log and the rest.
+    pub fn end(&mut self) {
+        self.account.close(self.client.request_id.as_bytes(), &self.pipeline.gateway);
+    }
+
+    pub fn timeouts(&self) -> &Timeouts {
+        &self.settings.config.timeouts
+    }
+
+    /// Whether the request goes into an access log or a span, which name the client's address.
+    pub fn is_reported(&self) -> bool {
+        self.settings.destinations.is_some()
+    }
+}
+
+/// The same stages for a request whose body Pingora forwards unread.
+impl Exchange {
+    /// Extracts the rank from the headers, and places the request in the pool of this name.
+    pub async fn place_unread(&mut self, downstream: &mut impl Downstream, pool: &str) -> Result<Passthrough, Stop> {
+        let headers = downstream.head().headers.clone();
+        let request = prepare::parse(&PASSTHROUGH, headers, Bytes::new(), &self.client, &self.settings).await?;
+        let served = route::pool_for(&self.pipeline.gateway, &request, Some(pool))?;
+        let mut search = Search::new(served, request.into(), Some(pool.into()));
+        let placement = self.place(downstream, &mut search).await?;
+        Ok(Passthrough::new(&search, placement.main))
+    }
+
+    pub fn forward_head(&self, passthrough: &Passthrough, head: &RequestHeader) -> pingora::Result<RequestHeader> {
+        passthrough.worker_head(head, &self.client)
+    }
+
+    /// Holds an upload of `size` bytes so far to the limits on a body.
+    pub fn check_upload(&self, size: usize) -> Result<(), Refusal> {
+        let summary = &self.account.summary;
+        body::check_size(size, &self.settings.config.limits)?;
+        body::check_pace(&self.settings.config, summary.started + summary.queued)
+    }
+
+    /// Takes note of the worker's head. The passthrough is given back if its answer is a good one.
+    pub fn forward_answer(&mut self, mut passthrough: Passthrough, head: &mut ResponseHeader) -> Option<Passthrough> {
+        self.stamp(head);
+        passthrough.lease.first_token(clock::now());
+        Some(passthrough)
+    }
+
+    pub fn forward_failed(&self, passthrough: Option<&Passthrough>, cause: Cause) -> Refusal {
+        let targets = passthrough.iter().map(|it| it.lease.target().clone()).collect();
+        self.fail(&Failure { targets, cause })
     }
 }

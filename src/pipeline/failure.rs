@@ -1,16 +1,24 @@
-//! The ways in which a worker can fail a request, and what the client is told of each.
+//! The ways in which an attempt can fail, whose fault each is, and what the client is told.
 
 use http::StatusCode;
 
-use super::Context;
+use super::sink::Stop;
 use crate::clock;
+use crate::config::Health;
 use crate::error::Refusal;
-use crate::fleet::{Fleet, Lease, Target};
+use crate::fleet::{Fleet, Target};
 use crate::throttle::throttled;
 use crate::upstream::{self, Reply};
 
+/// Why an attempt ends short of a whole answer.
+pub enum Interruption {
+    /// No other attempt would help.
+    Stopped(Stop),
+    Failed(Box<Failure>),
+}
+
 pub struct Failure {
-    /// Both legs', if it cannot be told which is at fault.
+    /// Both legs' targets, if it cannot be told which failed.
     pub targets: Vec<Target>,
     pub cause: Cause,
 }
@@ -18,29 +26,73 @@ pub struct Failure {
 pub enum Cause {
     /// The worker never saw the request.
     Unreached(Refusal),
-    /// The connection broke or went silent.
+    /// The connection broke.
     Broken(Refusal),
-    /// The worker answered with an error status. The body is left unread.
-    Status(Box<Reply>),
-    /// Prefill reported an error within a good status.
+    /// The worker went silent.
+    Silent(Refusal),
+    /// The worker answered with an error, which can be passed on.
+    Answered(StatusCode, Box<Reply>),
+    /// The worker reported an error in a way that cannot be passed on.
     Reported(Refusal),
 }
 
+/// The one classification of failures, from which retries and health both follow.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// The request would fare no better elsewhere.
+    Client,
+    Worker,
+    /// A server error may be the request's own doing. It is the worker's once another has done better.
+    Unproven,
+}
+
 impl Failure {
-    pub fn of(lease: &Lease, cause: impl Into<Cause>) -> Box<Self> {
-        Box::new(Self { targets: vec![lease.target().clone()], cause: cause.into() })
+    pub fn of(target: &Target, cause: impl Into<Cause>) -> Box<Self> {
+        Box::new(Self { targets: vec![target.clone()], cause: cause.into() })
     }
 
-    pub fn is_retryable(&self) -> bool {
-        matches!(self.refusal().status.as_u16(), 500 | 502..=504)
-    }
-
-    pub fn refusal(&self) -> Refusal {
-        match &self.cause {
-            Cause::Unreached(refusal) | Cause::Broken(refusal) | Cause::Reported(refusal) => refusal.clone(),
-            Cause::Status(reply) => {
-                Refusal::new(reply.status, "prefill_failed", format!("Prefill answered {}.", reply.status))
+    /// Records what is known at once. What depends on the next attempt is left to `Retries`.
+    pub fn record(&self, fleet: &Fleet, rules: &Health) {
+        if self.cause.fault() == Fault::Worker {
+            for target in &self.targets {
+                record_failure(fleet, target, rules, &self.cause.refusal().message);
             }
+        }
+    }
+}
+
+impl Cause {
+    pub fn broken(detail: impl std::fmt::Display) -> Self {
+        Self::Broken(worker_failed(detail))
+    }
+
+    pub fn timed_out() -> Self {
+        Self::Silent(Refusal::new(StatusCode::GATEWAY_TIMEOUT, "worker_timeout", "The worker did not answer in time."))
+    }
+
+    pub(super) fn fault(&self) -> Fault {
+        match self {
+            Self::Unreached(_) | Self::Broken(_) | Self::Silent(_) => Fault::Worker,
+            Self::Answered(status, _) | Self::Reported(Refusal { status, .. }) => Fault::of(*status),
+        }
+    }
+
+    /// The gateway's own words for it. A worker's answer needs them only if it is prefill's and comes late.
+    pub(super) fn refusal(&self) -> Refusal {
+        match self {
+            Self::Unreached(refusal) | Self::Broken(refusal) | Self::Silent(refusal) | Self::Reported(refusal) => {
+                refusal.clone()
+            }
+            Self::Answered(status, _) => Refusal::new(*status, "prefill_failed", format!("Prefill answered {status}.")),
+        }
+    }
+}
+
+impl Fault {
+    pub fn of(status: StatusCode) -> Self {
+        match status.as_u16() {
+            500 | 502..=504 => Self::Unproven,
+            _ => Self::Client,
         }
     }
 }
@@ -49,7 +101,7 @@ impl From<upstream::Error> for Cause {
     fn from(error: upstream::Error) -> Self {
         match error {
             upstream::Error::Local(_) | upstream::Error::Connect(_) => Self::Unreached(worker_failed(error)),
-            upstream::Error::Transfer(_) => Self::Broken(worker_failed(error)),
+            upstream::Error::Transfer(_) => Self::broken(error),
         }
     }
 }
@@ -60,19 +112,27 @@ impl From<std::io::Error> for Cause {
     }
 }
 
-pub fn worker_failed(cause: impl std::fmt::Display) -> Refusal {
-    Refusal::new(StatusCode::BAD_GATEWAY, "worker_failed", format!("The worker failed: {cause}."))
+impl From<Stop> for Interruption {
+    fn from(stop: Stop) -> Self {
+        Self::Stopped(stop)
+    }
 }
 
-pub fn worker_timed_out() -> Refusal {
-    Refusal::new(StatusCode::GATEWAY_TIMEOUT, "worker_timeout", "The worker did not answer in time.")
+impl From<Box<Failure>> for Interruption {
+    fn from(failure: Box<Failure>) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+fn worker_failed(detail: impl std::fmt::Display) -> Refusal {
+    Refusal::new(StatusCode::BAD_GATEWAY, "worker_failed", format!("The worker failed: {detail}."))
 }
 
 /// Counts a failure against a target.
-pub fn blame(fleet: &Fleet, target: &Target, context: &Context, cause: &str) {
+pub fn record_failure(fleet: &Fleet, target: &Target, rules: &Health, detail: &str) {
     let (url, rank) = (target.worker.url(), target.rank());
-    throttled!(warn, "{url} rank {rank} failed a request: {cause}");
-    if fleet.record_failure(target, clock::now(), &context.settings.config.health) {
+    throttled!(warn, "{url} rank {rank} failed a request: {detail}");
+    if fleet.record_failure(target, clock::now(), rules) {
         log::warn!("{url} rank {rank} is set aside for now");
     }
 }

@@ -4,18 +4,23 @@ use http::header::{AUTHORIZATION, CONNECTION};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use pingora::http::ResponseHeader;
 
-use super::Context;
+use super::client::{Client, REQUEST_ID};
 use crate::engine::sanitize;
-use crate::fleet::Target;
+use crate::observe::{Summary, TargetName};
+use crate::request::RANK_HEADER;
 use crate::upstream::is_hop_by_hop;
 
-pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-
 /// Calls `send` with each header for the worker, apart from those that frame the message.
-pub fn for_worker(client: &HeaderMap, context: &Context, key: Option<&str>, mut send: impl FnMut(&str, &[&[u8]])) {
-    let trusted = context.client.is_trusted();
-    let options = client.get(CONNECTION).and_then(|options| options.to_str().ok()).unwrap_or_default();
-    for (name, value) in client {
+pub fn for_worker(
+    sent: &HeaderMap,
+    client: &Client,
+    key: Option<&str>,
+    rank: Option<i64>,
+    mut send: impl FnMut(&str, &[&[u8]]),
+) {
+    let trusted = client.is_trusted();
+    let options = sent.get(CONNECTION).and_then(|options| options.to_str().ok()).unwrap_or_default();
+    for (name, value) in sent {
         let is_ours = matches!(
             name.as_str(),
             "host"
@@ -32,14 +37,17 @@ pub fn for_worker(client: &HeaderMap, context: &Context, key: Option<&str>, mut 
             send(name.as_str(), &[value.as_bytes()]);
         }
     }
+    if let Some(rank) = rank {
+        send(RANK_HEADER, &[itoa::Buffer::new().format(rank).as_bytes()]);
+    }
     // vLLM names its request after this, so an untrusted client must not choose it.
-    if trusted || !client.contains_key(REQUEST_ID) {
-        send(REQUEST_ID.as_str(), &[context.record.id.as_bytes()]);
+    if trusted || !sent.contains_key(REQUEST_ID) {
+        send(REQUEST_ID.as_str(), &[client.request_id.as_bytes()]);
     }
     // A client's own key goes on only where the gateway has none in either direction. Engines know no `x-api-key`.
-    match (key, client.get(AUTHORIZATION), client.get("x-api-key")) {
+    match (key, sent.get(AUTHORIZATION), sent.get("x-api-key")) {
         (Some(key), ..) => send("authorization", &[b"Bearer ", key.as_bytes()]),
-        _ if context.client.tenant.is_some() => {}
+        _ if client.tenant.is_some() => {}
         (None, Some(own), _) => send("authorization", &[own.as_bytes()]),
         (None, None, Some(own)) => send("authorization", &[b"Bearer ", own.as_bytes()]),
         (None, None, None) => {}
@@ -54,22 +62,21 @@ pub fn appending_to(head: &mut Vec<u8>) -> impl FnMut(&str, &[&[u8]]) {
     }
 }
 
-/// Adds the gateway's own headers to an answer, and notes its status.
-pub fn for_client(head: &mut ResponseHeader, context: &mut Context) {
-    context.record.status = head.status;
-    set(head, REQUEST_ID, context.record.id.clone());
-    if context.settings.config.access.show_workers {
-        show(head, ["x-shunter-worker", "x-shunter-rank"], &context.record.target);
-        show(head, ["x-shunter-prefill-worker", "x-shunter-prefill-rank"], &context.record.prefill);
+/// Adds the gateway's own headers to an answer. They name the workers of a summary that is to be `shown`.
+pub fn for_client(head: &mut ResponseHeader, client: &Client, shown: Option<&Summary>) {
+    set(head, REQUEST_ID, client.request_id.clone());
+    if let Some(summary) = shown {
+        show(head, ["x-shunter-worker", "x-shunter-rank"], &summary.target);
+        show(head, ["x-shunter-prefill-worker", "x-shunter-prefill-rank"], &summary.prefill);
     }
 }
 
-fn show(head: &mut ResponseHeader, [worker, rank]: [&'static str; 2], target: &Option<Target>) {
+fn show(head: &mut ResponseHeader, [worker, rank]: [&'static str; 2], target: &Option<TargetName>) {
     if let Some(target) = target
-        && let Ok(url) = target.worker.url().try_into()
+        && let Ok(url) = HeaderValue::from_str(&target.url)
     {
         set(head, HeaderName::from_static(worker), url);
-        set(head, HeaderName::from_static(rank), target.rank().into());
+        set(head, HeaderName::from_static(rank), target.rank.into());
     }
 }
 

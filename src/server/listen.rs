@@ -35,7 +35,7 @@ pub fn service<A: ServerApp + Send + Sync + 'static>(
     socket.set_nonblocking(true)?;
     let mut sockets = Fds::new();
     sockets.add(address.clone(), socket.try_clone()?.into_raw_fd());
-    // Pingora's HTTP and TLS layers have buffers of their own, as has `Tap`, so the socket's would only add a copy.
+    // Pingora's HTTP and TLS layers have buffers of their own, as has `DownstreamStream`, so the socket's would only add a copy.
     let listener = ListenerConfig::tcp(&address).l4_buffer(L4BufferSettings::default().read(0).write(0));
     let mut service = Service::new(address, app);
     service.add_listener(tls.into_iter().fold(listener, ListenerConfig::tls));

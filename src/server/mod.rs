@@ -1,7 +1,6 @@
 //! The process: its threads, its signals, and its life from start to stop or upgrade.
 
 mod drain;
-mod front;
 mod listen;
 pub mod reload;
 mod systemd;
@@ -19,10 +18,10 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinHandle;
 
 use self::drain::Connections;
-use self::front::Front;
 use self::upgrade::{Listeners, Predecessor};
 use crate::admin::Admin;
 use crate::control::{self, ConfigSource, Gateway, supervise};
+use crate::ingress::Front;
 use crate::pipeline::open_requests;
 
 /// Where the process listens, with any port 0 filled in.

@@ -8,17 +8,30 @@ use crate::request::Request;
 /// Each prompt of a batch gets its own bootstrap fields, so a batch of empty prompts would swell tenfold.
 const MAX_BATCH: usize = 65_536;
 
-pub fn bootstrap(request: &Request, prefill: &Target, edits: &mut Edits) -> Result<(), Refusal> {
-    let (worker, batch) = (&prefill.worker, request.batch_size);
-    if let Some(size) = batch.filter(|size| *size > MAX_BATCH) {
-        return Err(Refusal::invalid(format!("A batch of {size} prompts is over the limit of {MAX_BATCH}.")));
+pub fn check_batch(request: &Request) -> Result<(), Refusal> {
+    match request.batch_size {
+        Some(size) if size > MAX_BATCH => {
+            Err(Refusal::invalid(format!("A batch of {size} prompts is over the limit of {MAX_BATCH}.")))
+        }
+        _ => Ok(()),
     }
+}
+
+/// The rank goes in the body, since `/generate` ignores the header.
+pub fn pin_rank(rank: i64, edits: &mut Edits) {
+    edits.set("routed_dp_rank", rank);
+}
+
+/// Tells both legs where they meet: in a new room on `target`, which prefills.
+pub fn bootstrap(request: &Request, target: &Target, prefill: &mut Edits, decode: &mut Edits) {
+    let worker = &target.worker;
+    let mut edits = Edits::default();
     let host = worker.config.url.host();
     // Prefill's balancer derives the rank from the room, so the two must agree. A room is never 0, and a batch
     // stays far below 2^63.
     let ranks = u64::from(worker.dp_size);
-    let room = fastrand::u64(1..(1 << 62) / ranks) * ranks + u64::from(prefill.local);
-    if let Some(size) = batch {
+    let room = fastrand::u64(1..(1 << 62) / ranks) * ranks + u64::from(target.local);
+    if let Some(size) = request.batch_size {
         edits.set("bootstrap_host", vec![host; size]);
         edits.set("bootstrap_port", vec![worker.bootstrap_port; size]);
         edits.set("bootstrap_room", Vec::from_iter((0..size as u64).map(|item| room + item * ranks)));
@@ -27,8 +40,9 @@ pub fn bootstrap(request: &Request, prefill: &Target, edits: &mut Edits) -> Resu
         edits.set("bootstrap_port", worker.bootstrap_port);
         edits.set("bootstrap_room", room);
     }
-    if let Some(rank) = prefill.rank_for_worker(request.rank.is_some()) {
+    if let Some(rank) = target.rank_for_worker(request.rank.is_some()) {
         edits.set("disagg_prefill_dp_rank", rank);
     }
-    Ok(())
+    prefill.extend(&edits);
+    decode.extend(&edits);
 }

@@ -28,7 +28,9 @@ pub fn nixl(request: &Request, prefill: &mut Edits) {
 /// Copies the transfer parameters from a NIXL prefill reply, and says whether it had any.
 pub fn relay(reply: Bytes, decode: &mut Edits) -> bool {
     let reply = Object::parse(reply).unwrap_or_default();
-    reply.get(TRANSFER).inspect(|params| decode.set_text(TRANSFER, params.text())).is_some()
+    let Some(params) = reply.get(TRANSFER) else { return false };
+    decode.set_text(TRANSFER, params.text());
+    true
 }
 
 /// Both legs go together, and meet by an id of ours.

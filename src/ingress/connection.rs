@@ -1,5 +1,5 @@
-//! Our own way to an HTTP/1 connection under Pingora: to read a sized body straight into its final place, and to lend
-//! the connection to a stream.
+//! Our own way to an HTTP/1 connection under Pingora: to read a sized body straight into its final place, and to
+//! notice that the client has left.
 //!
 //! Through Pingora a body would be copied twice, by way of a 64 KiB buffer that stays allocated until the answer ends
 //! and would be most of what an open stream costs.
@@ -24,34 +24,39 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter, R
 use crate::upstream::TURN_BYTES;
 
 const WRITE_BYTES: usize = 4096;
+/// Bytes after a body are discarded up to this many, which is enough for a pipelined request.
+const MAX_STRAY_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
-pub struct Tap(Mutex<Tapped>);
+pub struct DownstreamStream(pub Mutex<Connection>);
 
 #[derive(Debug)]
-struct Tapped {
+pub struct Connection {
     /// The buffer joins a head to a short body. A stream's tokens go around it.
-    stream: BufWriter<Stream>,
+    pub stream: BufWriter<Stream>,
     /// Bytes that Pingora has read since it last wrote, which is to say of the current request.
     read: usize,
     /// The rest of a body that Pingora does not know of.
     hidden: usize,
+    /// Bytes that came after a body, such as a stray line end or a pipelined request. After any, the connection closes
+    /// with this answer, which tells the client to send the rest again.
+    stray: usize,
 }
 
-impl Tap {
+impl DownstreamStream {
     pub fn wrap(stream: Stream) -> Stream {
-        Box::new(Self(Mutex::new(Tapped { stream: BufWriter::with_capacity(WRITE_BYTES, stream), read: 0, hidden: 0 })))
+        Box::new(Self(Mutex::new(Connection::new(stream, WRITE_BYTES))))
     }
 
     /// Makes Pingora take what came in with the head for the whole body, and says how much is left for `read_hidden`.
     /// It must come before anything else touches the body.
     pub fn hide_unread(session: &mut Session, size: usize) -> usize {
-        let Some((tap, http1)) = Self::of(session).zip(session.as_http1()) else { return 0 };
-        let (read, head) = (tap.0.lock().read, http1.get_headers_raw_bytes().len());
+        let Some((stream, http1)) = Self::of(session).zip(session.as_http1()) else { return 0 };
+        let (read, head) = (stream.0.lock().read, http1.get_headers_raw_bytes().len());
         // Pingora escapes a sloppy request line, after which its head is longer than what was sent.
         let arrived = read.checked_sub(head).filter(|_| !session.req_header().raw_path().contains(&b'%'));
         let Some(arrived) = arrived.filter(|arrived| *arrived < size) else { return 0 };
-        tap.0.lock().hidden = size - arrived;
+        stream.0.lock().hidden = size - arrived;
         let mut tell = |length: usize| {
             session.req_header_mut().insert_header(CONTENT_LENGTH, length).expect("a number");
             // The first call fixes the length that Pingora expects.
@@ -66,28 +71,32 @@ impl Tap {
     ///
     /// With room for a byte too many, the last read is a short one, which spares a system call to find the socket empty.
     pub async fn read_hidden(session: &mut Session, body: &mut Vec<u8>) -> usize {
-        let Some(tap) = Self::of(session) else { return 0 };
-        let hidden @ 1.. = tap.0.lock().hidden else { return 0 };
+        let Some(stream) = Self::of(session) else { return 0 };
+        let hidden @ 1.. = stream.0.lock().hidden else { return 0 };
         let most = TURN_BYTES.min(hidden + 1);
-        let count = std::future::poll_fn(|context| tap.0.lock().poll_hidden(context, (&mut *body).limit(most)));
+        let count = std::future::poll_fn(|context| stream.0.lock().poll_hidden(context, (&mut *body).limit(most)));
         let count = count.await.unwrap_or(0);
         if count == TURN_BYTES {
             tokio::task::yield_now().await;
         }
         if count > hidden {
-            // As with any byte after a body, closing after this answer tells the client to send the rest again.
             body.pop();
-            session.set_keepalive(None);
+            stream.0.lock().stray += 1;
         }
         count.min(hidden)
     }
 
-    /// Puts `stream` in the place of the connection, which must be flushed, and gives that. HTTP/2 has none to give.
-    pub fn swap(session: &Session, stream: Stream) -> Option<Stream> {
-        Some(std::mem::replace(Self::of(session)?.0.lock().stream.get_mut(), stream))
+    /// Ends when the client goes away. The body must have been read.
+    pub async fn closed(session: &mut Session) {
+        let stream = Self::of(session).expect("every HTTP/1 connection is wrapped");
+        std::future::poll_fn(|context| stream.0.lock().poll_closed(context)).await;
     }
 
-    fn of(session: &Session) -> Option<&Self> {
+    pub fn has_stray_bytes(session: &Session) -> bool {
+        Self::of(session).is_some_and(|stream| stream.0.lock().stray > 0)
+    }
+
+    pub fn of(session: &Session) -> Option<&Self> {
         session.stream()?.as_ref().as_any().downcast_ref()
     }
 
@@ -96,7 +105,25 @@ impl Tap {
     }
 }
 
-impl Tapped {
+impl Connection {
+    pub fn new(stream: Stream, write_bytes: usize) -> Self {
+        Self { stream: BufWriter::with_capacity(write_bytes, stream), read: 0, hidden: 0, stray: 0 }
+    }
+
+    /// Is ready once the client has closed, or has sent too much after its body.
+    pub fn poll_closed(&mut self, context: &mut Context) -> Poll<()> {
+        while self.stray <= MAX_STRAY_BYTES {
+            // This is polled with every token, so it touches no more memory than a byte until one has come.
+            let discarded = if self.stray == 0 { &mut [0][..] } else { &mut vec![0; 64 * 1024] };
+            let mut discarded = ReadBuf::new(discarded);
+            match ready!(Pin::new(self.stream.get_mut()).poll_read(context, &mut discarded)) {
+                Ok(()) if !discarded.filled().is_empty() => self.stray += discarded.filled().len(),
+                _ => break,
+            }
+        }
+        Poll::Ready(())
+    }
+
     fn poll_hidden(&mut self, context: &mut Context, mut into: impl BufMut) -> Poll<io::Result<usize>> {
         let count = ready!(pin!(self.stream.read_buf(&mut into)).poll(context))?;
         self.hidden = self.hidden.saturating_sub(count);
@@ -104,21 +131,24 @@ impl Tapped {
     }
 }
 
-impl AsyncRead for Tap {
+impl AsyncRead for DownstreamStream {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let tapped = self.get_mut().0.get_mut();
+        let connection = self.get_mut().0.get_mut();
+        if connection.stray > 0 {
+            return Poll::Ready(Ok(()));
+        }
         // What is left of a refused body must not be taken for the next request.
-        while let hidden @ 1.. = tapped.hidden
-            && ready!(tapped.poll_hidden(context, Vec::with_capacity(16 * 1024).limit(hidden)))? > 0
+        while let hidden @ 1.. = connection.hidden
+            && ready!(connection.poll_hidden(context, Vec::with_capacity(16 * 1024).limit(hidden)))? > 0
         {}
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut tapped.stream).poll_read(context, buffer))?;
-        tapped.read += buffer.filled().len() - before;
+        ready!(Pin::new(&mut connection.stream).poll_read(context, buffer))?;
+        connection.read += buffer.filled().len() - before;
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Tap {
+impl AsyncWrite for DownstreamStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.0.get_mut().read = 0;
         self.stream().poll_write(context, bytes)
@@ -134,35 +164,35 @@ impl AsyncWrite for Tap {
 }
 
 #[async_trait]
-impl Shutdown for Tap {
+impl Shutdown for DownstreamStream {
     async fn shutdown(&mut self) {
         _ = self.0.get_mut().stream.shutdown().await;
     }
 }
 
-impl UniqueID for Tap {
+impl UniqueID for DownstreamStream {
     fn id(&self) -> UniqueIDType {
         self.0.lock().stream.get_ref().id()
     }
 }
 
-impl GetSocketDigest for Tap {
+impl GetSocketDigest for DownstreamStream {
     fn get_socket_digest(&self) -> Option<Arc<SocketDigest>> {
         self.0.lock().stream.get_ref().get_socket_digest()
     }
 }
 
-impl GetTimingDigest for Tap {
+impl GetTimingDigest for DownstreamStream {
     fn get_timing_digest(&self) -> Vec<Option<TimingDigest>> {
         Vec::new()
     }
 }
 
-impl GetProxyDigest for Tap {
+impl GetProxyDigest for DownstreamStream {
     fn get_proxy_digest(&self) -> Option<Arc<ProxyDigest>> {
         None
     }
 }
 
-impl Ssl for Tap {}
-impl Peek for Tap {}
+impl Ssl for DownstreamStream {}
+impl Peek for DownstreamStream {}

@@ -14,8 +14,11 @@ use pingora::server::configuration::ServerConf;
 use pingora_proxy::{HttpProxy, http_proxy};
 use tokio_util::task::TaskTracker;
 
+use super::connection::DownstreamStream;
+use super::deadline::with_head_deadlines;
+use super::phases::Proxy;
 use crate::control::Gateway;
-use crate::pipeline::{Proxy, Tap, with_head_deadlines};
+use crate::pipeline::Pipeline;
 
 const H2_IDLE: Duration = Duration::from_secs(75);
 /// One client connection may carry a whole batch job's streams.
@@ -32,7 +35,7 @@ pub struct Front {
 impl Front {
     pub fn new(gateway: &Arc<Gateway>, http2: &TaskTracker) -> Self {
         let conf = Arc::new(ServerConf { max_retries: 1, ..ServerConf::default() });
-        let proxy = http_proxy(&conf, Proxy::new(gateway.clone())).into();
+        let proxy = http_proxy(&conf, Proxy(Pipeline::new(gateway.clone()))).into();
         Self { gateway: gateway.clone(), proxy, http2: http2.clone() }
     }
 }
@@ -41,12 +44,14 @@ impl Front {
 #[async_trait]
 impl ServerApp for Front {
     async fn process_new(self: &Arc<Self>, mut stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
-        let (patience, mut start) = (self.gateway.snapshot.load().settings.config.timeouts.client, [0; 4]);
-        tokio::time::timeout(patience.0, stream.try_peek(&mut start)).await.ok()?.ok()?;
+        let timeout = self.gateway.snapshot.load().settings.config.timeouts.client;
+        let mut start = [0; 4];
+        tokio::time::timeout(timeout.0, stream.try_peek(&mut start)).await.ok()?.ok()?;
         if start == *b"PRI " || stream.selected_alpn_proto() == Some(ALPN::H2) {
-            return self.http2.track_future(Http2::serve(self.proxy.clone(), stream, patience.0, shutdown)).await;
+            return self.http2.track_future(Http2::serve(self.proxy.clone(), stream, timeout.0, shutdown)).await;
         }
-        with_head_deadlines(patience.as_seconds(), self.proxy.process_new(Tap::wrap(stream), shutdown)).await
+        with_head_deadlines(timeout.as_seconds(), self.proxy.process_new(DownstreamStream::wrap(stream), shutdown))
+            .await
     }
 }
 
@@ -61,14 +66,14 @@ impl Http2 {
     async fn serve(
         proxy: Arc<HttpProxy<Proxy>>,
         stream: Stream,
-        patience: Duration,
+        timeout: Duration,
         shutdown: &ShutdownWatch,
     ) -> Option<Stream> {
         let mut options = HttpServerOptions::default();
         (options.h2c, options.h2_idle_timeout) = (true, Some(H2_IDLE));
         let connection = Arc::new(Self { proxy, options, has_asked: false.into() });
         let mut served = connection.process_new(stream, shutdown);
-        match tokio::time::timeout(patience, &mut served).await {
+        match tokio::time::timeout(timeout, &mut served).await {
             Err(_) if connection.has_asked.load(Ordering::Relaxed) => served.await,
             _ => None,
         }

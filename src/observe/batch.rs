@@ -18,7 +18,7 @@ const BATCH: usize = 1024;
 const GATHER: Duration = Duration::from_millis(100);
 
 /// `To` is the destination. A reload can change it, and a batch goes to the latest.
-pub struct Outbox<To, Item> {
+pub struct BatchQueue<To, Item> {
     name: &'static str,
     queue: mpsc::UnboundedSender<(Arc<To>, Item, OwnedSemaphorePermit)>,
     /// In bytes.
@@ -27,7 +27,7 @@ pub struct Outbox<To, Item> {
     dropped: Arc<AtomicU64>,
 }
 
-impl<To: Send + Sync + 'static, Item: Send + 'static> Outbox<To, Item> {
+impl<To: Send + Sync + 'static, Item: Send + 'static> BatchQueue<To, Item> {
     pub fn start<Delivery: Future<Output = Result<()>> + Send>(
         name: &'static str,
         tasks: &TaskTracker,
@@ -35,8 +35,8 @@ impl<To: Send + Sync + 'static, Item: Send + 'static> Outbox<To, Item> {
         deliver: impl Fn(Arc<To>, Vec<Item>) -> Delivery + Send + 'static,
     ) -> Self {
         let (queue, mut waiting) = mpsc::unbounded_channel();
-        let outbox = Self { name, queue, room: Semaphore::new(CAPACITY_BYTES).into(), dropped: Arc::default() };
-        let dropped = outbox.dropped.clone();
+        let batches = Self { name, queue, room: Semaphore::new(CAPACITY_BYTES).into(), dropped: Arc::default() };
+        let dropped = batches.dropped.clone();
         tasks.spawn(async move {
             let mut last_error = None;
             loop {
@@ -63,7 +63,7 @@ impl<To: Send + Sync + 'static, Item: Send + 'static> Outbox<To, Item> {
                 }
             }
         });
-        outbox
+        batches
     }
 
     pub fn post(&self, to: &Arc<To>, item: Item, bytes: usize) {
@@ -83,9 +83,9 @@ mod tests {
     async fn it_is_bounded_in_bytes_and_gets_its_room_back() {
         let (sender, mut delivered) = mpsc::unbounded_channel();
         let deliver = move |_, batch| std::future::ready(sender.send(batch).map_err(Into::into));
-        let outbox = Outbox::start("it", &TaskTracker::new(), CancellationToken::new(), deliver);
+        let batches = BatchQueue::start("it", &TaskTracker::new(), CancellationToken::new(), deliver);
         for _ in 0..2 {
-            (1..=3).for_each(|item| outbox.post(&Arc::new(()), item, CAPACITY_BYTES / 2));
+            (1..=3).for_each(|item| batches.post(&Arc::new(()), item, CAPACITY_BYTES / 2));
             assert_eq!(delivered.recv().await, Some(vec![1, 2]));
         }
     }

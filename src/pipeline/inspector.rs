@@ -1,24 +1,17 @@
-//! Picks a few facts out of an answer as it passes, however it is cut into pieces, and without parsing it.
+//! Picks a few facts out of an answer as it passes, however it is cut into chunks, and without parsing it.
 
 use std::sync::LazyLock;
 
+use http::StatusCode;
 use memchr::memmem::{self, Finder};
-use serde::Serialize;
 
+use crate::observe::Usage;
 use crate::request::Kind;
 
 /// Longer than any key with its number.
 const SEAM: usize = 64;
 /// The engines put a response's id first.
 const ID_WITHIN: usize = 4096;
-
-/// Token counts, where the engine reports them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Usage {
-    pub prompt: Option<u64>,
-    pub cached: Option<u64>,
-    pub output: Option<u64>,
-}
 
 /// An error that a worker has reported within its stream.
 #[derive(Clone, Copy)]
@@ -28,7 +21,16 @@ pub enum StreamError {
     Named,
 }
 
-pub struct Watcher {
+impl StreamError {
+    pub fn status(self) -> Option<StatusCode> {
+        match self {
+            Self::Coded(code) => StatusCode::from_u16(code).ok(),
+            Self::Named => None,
+        }
+    }
+}
+
+pub struct ResponseInspector {
     kind: Kind,
     is_stream: bool,
     usage: Usage,
@@ -41,13 +43,13 @@ pub struct Watcher {
     pub id: Option<String>,
     /// The last two bytes, line ends apart from `\r`.
     ending: [u8; 2],
-    /// The end of the last piece, if that was within a line.
+    /// The end of the last chunk, if that was within a line.
     tail: Vec<u8>,
     /// The answer's start, while an id is being looked for.
     start: Option<Vec<u8>>,
 }
 
-impl Watcher {
+impl ResponseInspector {
     /// `[DONE]` matters only where the framing cannot tell a cut from the end.
     pub fn new(kind: Kind, is_stream: bool, ends_by_closing: bool) -> Self {
         Self {
@@ -78,21 +80,21 @@ impl Watcher {
         self.ending == *b"\n\n"
     }
 
-    pub fn observe(&mut self, piece: &[u8]) {
+    pub fn observe(&mut self, chunk: &[u8]) {
         let mut seam = std::mem::take(&mut self.tail);
         if !seam.is_empty() {
-            seam.extend_from_slice(&piece[..piece.len().min(SEAM)]);
+            seam.extend_from_slice(&chunk[..chunk.len().min(SEAM)]);
             self.search(&seam);
         }
-        self.search(piece);
-        if !piece.ends_with(b"\n") {
-            let latest = if piece.len() < SEAM && !seam.is_empty() { &seam } else { piece };
+        self.search(chunk);
+        if !chunk.ends_with(b"\n") {
+            let latest = if chunk.len() < SEAM && !seam.is_empty() { &seam } else { chunk };
             self.tail = latest[latest.len().saturating_sub(SEAM)..].to_vec();
         }
-        for byte in piece[piece.len().saturating_sub(4)..].iter().filter(|byte| **byte != b'\r') {
+        for byte in chunk[chunk.len().saturating_sub(4)..].iter().filter(|byte| **byte != b'\r') {
             self.ending = [self.ending[1], *byte];
         }
-        self.id = self.response_id(piece);
+        self.id = self.response_id(chunk);
     }
 
     fn search(&mut self, text: &[u8]) {
@@ -131,9 +133,9 @@ impl Watcher {
         self.awaits_done = self.awaits_done && !has_line_with("[DONE]");
     }
 
-    fn response_id(&mut self, piece: &[u8]) -> Option<String> {
+    fn response_id(&mut self, chunk: &[u8]) -> Option<String> {
         let start = self.start.as_mut()?;
-        start.extend_from_slice(&piece[..piece.len().min(ID_WITHIN - start.len())]);
+        start.extend_from_slice(&chunk[..chunk.len().min(ID_WITHIN - start.len())]);
         let value = after_colon(&start[memmem::find(start, b"\"id\"")? + 4..])?.strip_prefix(b"\"")?;
         let id = String::from_utf8_lossy(&value[..memchr::memchr(b'"', value)?]).into_owned();
         self.start = None;
@@ -165,8 +167,8 @@ mod tests {
 
     fn cut<'a>(mut rest: &'a [u8], random: &mut fastrand::Rng) -> Vec<&'a [u8]> {
         let longest = 1 << random.usize(1..9);
-        let pieces = std::iter::from_fn(|| rest.split_off(..random.usize(1..longest).min(rest.len())));
-        pieces.take_while(|piece| !piece.is_empty()).collect()
+        let chunks = std::iter::from_fn(|| rest.split_off(..random.usize(1..longest).min(rest.len())));
+        chunks.take_while(|chunk| !chunk.is_empty()).collect()
     }
 
     #[test]
@@ -178,18 +180,23 @@ mod tests {
                 wire.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
             }
             let (mut framing, mut buffer) = (Framing::ChunkSize, BytesMut::new());
-            let (mut watcher, mut body, mut ids) = (Watcher::new(Kind::Responses, true, false), Vec::new(), Vec::new());
+            let (mut inspector, mut body, mut ids) =
+                (ResponseInspector::new(Kind::Responses, true, false), Vec::new(), Vec::new());
             for read in cut(&wire, random) {
                 buffer.extend_from_slice(read);
-                let piece = framing.decode(&mut buffer).unwrap();
-                watcher.observe(&piece);
-                ids.extend(watcher.id.take());
-                body.extend(piece);
-                assert_eq!(watcher.has_token, memmem::find(&body, b"delta").is_some(), "seed {seed}");
+                let chunk = framing.decode(&mut buffer).unwrap();
+                inspector.observe(&chunk);
+                ids.extend(inspector.id.take());
+                body.extend(chunk);
+                assert_eq!(inspector.has_token, memmem::find(&body, b"delta").is_some(), "seed {seed}");
             }
             let usage = Usage { prompt: Some(1234), cached: Some(56), output: Some(789) };
-            assert_eq!((framing, &body[..], watcher.usage()), (Framing::DONE, EVENTS.as_bytes(), usage), "seed {seed}");
-            assert!(ids == ["resp_1"] && watcher.is_between_events(), "seed {seed}");
+            assert_eq!(
+                (framing, &body[..], inspector.usage()),
+                (Framing::DONE, EVENTS.as_bytes(), usage),
+                "seed {seed}"
+            );
+            assert!(ids == ["resp_1"] && inspector.is_between_events(), "seed {seed}");
         }
     }
 }

@@ -1,0 +1,61 @@
+//! Runs a chunked HTTP/1 answer as a task of its own, on a connection that its session lends.
+//!
+//! In the request's task, each token would wake a dozen of Pingora's nested futures, whose memory has long left the
+//! processor's cache.
+
+use std::io::{self, Cursor, Write};
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use pingora_proxy::Session;
+use tokio::io::AsyncWriteExt;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::connection::{Connection, DownstreamStream};
+use super::deadline::within;
+use crate::pipeline::{BodySink, Pumped, ResponsePump, Stop};
+
+struct LentConnection {
+    connection: Connection,
+    timeout: Duration,
+}
+
+/// The session must have flushed its head, as Pingora does for a chunked answer.
+pub async fn run(session: &mut Session, mut pump: Box<ResponsePump>, timeout: Duration) -> Result<Pumped, Stop> {
+    let connection = swap(session, Connection::new(Box::new(Cursor::new(Vec::new())), 0));
+    let mut lent = LentConnection { connection, timeout };
+    let task = tokio::spawn(async move { (pump.run(&mut lent).await, pump, lent) });
+    let (outcome, pump, lent) = AbortOnDropHandle::new(task).await.map_err(|_| Stop::ClientLeft)?;
+    swap(session, lent.connection);
+    Ok((pump, outcome))
+}
+
+fn swap(session: &Session, connection: Connection) -> Connection {
+    let stream = DownstreamStream::of(session).expect("every HTTP/1 connection is wrapped");
+    std::mem::replace(&mut stream.0.lock(), connection)
+}
+
+impl LentConnection {
+    async fn write_chunk(&mut self, data: Bytes) -> io::Result<()> {
+        // The kernel has a shorter path for one slice than for a list.
+        let mut chunk = Vec::with_capacity(data.len() + 20);
+        write!(chunk, "{:x}\r\n", data.len())?;
+        chunk.extend_from_slice(&data);
+        chunk.extend_from_slice(b"\r\n");
+        drop(data);
+        let stream = self.connection.stream.get_mut();
+        stream.write_all(&chunk).await?;
+        stream.flush().await
+    }
+}
+
+impl BodySink for LentConnection {
+    async fn write(&mut self, chunk: Bytes) -> Result<(), Stop> {
+        within(self.timeout, pin!(self.write_chunk(chunk))).await.and_then(Result::ok).ok_or(Stop::ClientLeft)
+    }
+
+    async fn closed(&mut self) {
+        std::future::poll_fn(|context| self.connection.poll_closed(context)).await;
+    }
+}

@@ -1,0 +1,10 @@
+//! Pingora's phases, and every step that we take around Pingora. Nothing below this module names its server types.
+
+mod connection;
+mod deadline;
+mod front;
+mod lent;
+mod phases;
+mod session;
+
+pub use front::Front;

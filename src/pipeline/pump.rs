@@ -1,0 +1,155 @@
+//! Moves an answer's chunks to the client. Nothing more is read until the client has taken the last one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::answer::Answer;
+use super::failure::{Cause, Failure, Fault, Interruption};
+use super::inspector::ResponseInspector;
+use super::sink::{BodySink, Stop};
+use crate::clock::{self, Seconds};
+use crate::observe::{PoolMetrics, Usage};
+use crate::request::Kind;
+
+/// How long prefill's reply may trail the answer. Letting it end keeps its connection.
+const PREFILL_LINGER: Duration = Duration::from_secs(5);
+
+/// A pump borrows nothing from its request, so that it can run as a task.
+pub struct ResponsePump {
+    pub(super) answer: Answer,
+    pub(super) inspector: ResponseInspector,
+    /// When a stream's first token came, and the chunks that had tokens.
+    pub(super) first_token: Option<Seconds>,
+    pub(super) chunks: u32,
+    /// When the last token came, or at first the request.
+    latest: Seconds,
+    /// When to give up on the next.
+    due: Seconds,
+    idle: Seconds,
+    metrics: Option<Arc<PoolMetrics>>,
+    /// The line that is held back while logprobs are merged in.
+    partial_line: Vec<u8>,
+}
+
+impl ResponsePump {
+    pub(super) fn new(
+        answer: Answer,
+        kind: Kind,
+        started: Seconds,
+        idle: Seconds,
+        metrics: Option<&Arc<PoolMetrics>>,
+    ) -> Box<Self> {
+        let reply = &answer.reply;
+        let kind = if reply.status.is_success() { kind } else { Kind::Utility };
+        Box::new(Self {
+            inspector: ResponseInspector::new(kind, reply.is_event_stream, reply.ends_by_closing()),
+            metrics: metrics.filter(|_| reply.is_event_stream).cloned(),
+            due: answer.deadline.unwrap_or_else(|| clock::now() + idle),
+            answer,
+            first_token: None,
+            chunks: 0,
+            latest: started,
+            idle,
+            partial_line: Vec::new(),
+        })
+    }
+
+    /// Passes chunks on until one ends the answer, names it or reports an error. That one is left to the caller.
+    pub async fn run(&mut self, sink: &mut impl BodySink) -> Result<Bytes, Interruption> {
+        // One timer serves the whole answer. It is only moved when it fires, so a token costs it nothing.
+        let mut timer = std::pin::pin!(tokio::time::sleep(self.time_left()));
+        loop {
+            let Answer { reply, prefill, .. } = &mut self.answer;
+            let chunk = tokio::select! {
+                biased;
+                chunk = reply.next() => chunk.map_err(|error| self.failure(Cause::broken(error)))?,
+                () = sink.closed() => return Err(Stop::ClientLeft.into()),
+                outcome = async { prefill.as_mut().expect("still running").await }, if prefill.is_some() => {
+                    *prefill = None;
+                    let Ok(Err(failure)) = outcome else { continue };
+                    return Err(late(failure).into());
+                }
+                () = &mut timer => {
+                    if self.time_left().is_zero() {
+                        return Err(self.failure(Cause::timed_out()));
+                    }
+                    timer.as_mut().reset(Instant::now() + self.time_left());
+                    continue;
+                }
+            };
+            self.inspector.observe(&chunk);
+            if self.is_over() && self.inspector.awaits_done {
+                return Err(self.failure(Cause::broken("it closed the stream before the end")));
+            }
+            if self.is_over() || self.inspector.id.is_some() || self.inspector.error.is_some() {
+                return Ok(chunk);
+            }
+            let chunk = self.accept(chunk);
+            if !chunk.is_empty() {
+                sink.write(chunk).await?;
+            }
+        }
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.answer.reply.remaining() == Some(0)
+    }
+
+    /// Counts a chunk, and gives what the client is to get for it.
+    pub(super) fn accept(&mut self, chunk: Bytes) -> Bytes {
+        let now = clock::now();
+        let is_last = self.is_over();
+        if self.inspector.has_token || is_last {
+            self.due = now + self.idle;
+            if let Some(lease) = &mut self.answer.lease {
+                lease.first_token(now);
+            }
+        }
+        if let Some(metrics) = &self.metrics
+            && (self.inspector.has_token && self.answer.lease.is_some() && !chunk.is_empty())
+        {
+            let waits = if self.chunks == 0 { &metrics.first_token } else { &metrics.token_gap };
+            waits.observe(now - std::mem::replace(&mut self.latest, now));
+            self.first_token.get_or_insert(now);
+            self.chunks += 1;
+        }
+        let Some(logprobs) = &self.answer.logprobs else { return chunk };
+        let lines = &mut self.partial_line;
+        lines.extend_from_slice(&chunk);
+        let whole = if is_last { lines.len() } else { memchr::memrchr(b'\n', lines).map_or(0, |at| at + 1) };
+        logprobs.merge(lines.drain(..whole).as_slice(), true)
+    }
+
+    /// Gives the load back for an answer that is whole.
+    pub(super) fn complete(&mut self) -> Usage {
+        let usage = self.inspector.usage();
+        if let Some(lease) = self.answer.lease.take() {
+            lease.complete(clock::now(), usage.output.unwrap_or(1));
+        }
+        if let Some(prefill) = self.answer.prefill.take() {
+            tokio::spawn(tokio::time::timeout(PREFILL_LINGER, prefill));
+        }
+        usage
+    }
+
+    /// A worker's error that breaks off is not held against it once more.
+    fn failure(&self, cause: Cause) -> Interruption {
+        let targets = self.answer.lease.iter().map(|lease| lease.target().clone()).collect();
+        Box::new(Failure { targets, cause }).into()
+    }
+
+    fn time_left(&self) -> Duration {
+        Duration::from_secs_f64((self.due - clock::now()).clamp(0.0, self.idle))
+    }
+}
+
+/// Decode's answer has shown the request to be sound, so prefill's server error is its own.
+fn late(mut failure: Box<Failure>) -> Box<Failure> {
+    if failure.cause.fault() == Fault::Unproven {
+        failure.cause = Cause::Broken(failure.cause.refusal());
+    }
+    failure
+}
