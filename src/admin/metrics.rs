@@ -33,7 +33,7 @@ const OF_POOL: &[Family<PoolStatus>] = &[
 ];
 
 const OF_TARGET: &[Family<TargetStatus>] = &[
-    ("target_up", "Whether it passes its health check and is not set aside.", |target| target.is_up.into()),
+    ("target_up", "Whether it passes its health check and is not ejected.", |target| target.is_up.into()),
     ("target_draining", "Whether it is set to drain.", |target| target.state.drains().into()),
     ("target_drained", "Whether it is set to drain and has no request left.", |target| {
         (target.state == State::Drained).into()
@@ -45,7 +45,7 @@ const OF_TARGET: &[Family<TargetStatus>] = &[
     ("target_prefill_tokens_per_second", "The learned prefill rate.", |target| target.prefill_rate),
     ("target_requests_total", "Requests sent.", |target| target.totals.requests as f64),
     ("target_failures_total", "Failures held against it.", |target| target.totals.failures as f64),
-    ("target_ejections_total", "Times that it was set aside.", |target| target.totals.ejections as f64),
+    ("target_ejections_total", "Times that it was ejected.", |target| target.totals.ejections as f64),
     ("target_estimated_tokens_total", "Prompt tokens sent, by our estimate.", |target| {
         target.totals.prompt_tokens as f64
     }),
@@ -67,7 +67,9 @@ pub fn render(gateway: &Gateway, snapshot: &Snapshot) -> Vec<u8> {
     let registry = Registry::new();
     let pools = snapshot.pools.iter().flat_map(|served| served.metrics.collectors());
     let unrouted = [&gateway.unrouted.requests, &gateway.unrouted.errors].map(|each| Box::new(each.clone()) as _);
-    pools.chain(unrouted).for_each(|collector| registry.register(collector).expect("distinct series"));
+    for collector in pools.chain(unrouted) {
+        registry.register(collector).expect("distinct series");
+    }
     let mut text = TextEncoder::new().encode_to_string(&registry.gather()).expect("writing to memory");
 
     let status = Status::of(gateway, snapshot);
@@ -97,6 +99,8 @@ fn write<'a, T: 'a>(text: &mut String, families: &[Family<T>], items: impl IntoI
     for (name, help, read) in families {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         _ = writeln!(text, "# HELP shunter_{name} {help}\n# TYPE shunter_{name} {kind}");
-        items.iter().for_each(|(labels, item)| _ = writeln!(text, "shunter_{name}{labels} {}", read(item)));
+        for (labels, item) in &items {
+            _ = writeln!(text, "shunter_{name}{labels} {}", read(item));
+        }
     }
 }

@@ -6,8 +6,10 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Seconds};
+use crate::config::Config;
 use crate::control::{Gateway, Reloads, ServedPool, Snapshot};
 use crate::engine::probe::{keeps_prefilled_cache, reports_load};
+use crate::engine::shortfalls::shortfalls;
 use crate::error::Diagnostic;
 use crate::fleet::{self, Fleet, OutlierState, Target, Totals};
 use crate::pipeline;
@@ -49,6 +51,11 @@ pub struct TargetStatus {
     pub rank: i64,
     pub role: String,
     pub engine: String,
+    /// The release of its engine, if it says.
+    pub version: Option<String>,
+    /// What that release cannot do of what its pool would ask.
+    #[serde(default)]
+    pub shortfalls: Vec<String>,
     /// The most tokens that a prompt and its answer may have together, if the worker says.
     pub context_tokens: Option<u32>,
     pub labels: BTreeMap<String, String>,
@@ -100,13 +107,22 @@ impl Status {
             buffered_bytes: pipeline::buffered_bytes(),
             reloads: gateway.reloads.lock().clone(),
             needs_restart: snapshot.settings.needs_restart,
-            pools: snapshot.pools.iter().map(|served| PoolStatus::of(gateway, served, now)).collect(),
+            pools: snapshot
+                .pools
+                .iter()
+                .map(|served| PoolStatus::of(gateway, served, &snapshot.settings.config, now))
+                .collect(),
         }
     }
 }
 
 impl PoolStatus {
-    fn of(gateway: &Gateway, ServedPool { pool, models, discovery_errors, .. }: &ServedPool, now: Seconds) -> Self {
+    fn of(
+        gateway: &Gateway,
+        ServedPool { pool, models, discovery_errors, .. }: &ServedPool,
+        config: &Config,
+        now: Seconds,
+    ) -> Self {
         let fleet = &pool.state.fleet;
         let errors = &pool.state.script_errors;
         let last_script_error = errors.last.lock().clone();
@@ -126,14 +142,17 @@ impl PoolStatus {
             targets: pool
                 .targets
                 .iter()
-                .map(|target| TargetStatus::of(target, fleet, gateways == Some(0), now))
+                .map(|target| {
+                    let shortfalls = shortfalls(&target.worker, &config.pools[&*pool.name], config);
+                    TargetStatus::of(target, fleet, shortfalls, gateways == Some(0), now)
+                })
                 .collect(),
         }
     }
 }
 
 impl TargetStatus {
-    fn of(target: &Target, fleet: &Fleet, is_cut_off: bool, now: Seconds) -> Self {
+    fn of(target: &Target, fleet: &Fleet, shortfalls: Vec<String>, is_cut_off: bool, now: Seconds) -> Self {
         let worker = &target.worker;
         let cause = if let fleet::Status::Down(cause) = &worker.status { Some(cause.clone()) } else { None };
 
@@ -160,6 +179,8 @@ impl TargetStatus {
             rank: target.rank(),
             role: worker.role.name().into(),
             engine: worker.engine.name().into(),
+            version: worker.version.clone(),
+            shortfalls,
             context_tokens: worker.context_tokens,
             labels: worker.config.labels.clone(),
             state,

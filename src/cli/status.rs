@@ -133,8 +133,10 @@ fn describe_pool(pool: &PoolStatus) -> String {
     let failures =
         pool.last_script_error.as_ref().map(|last| format!("Script errors: {script_errors}; last: {last}\n"));
     let unfound: String = pool.discovery_errors.iter().map(|error| format!("Discovery: {error}\n")).collect();
+    let shortfalls: BTreeSet<_> = pool.targets.iter().flat_map(|target| &target.shortfalls).collect();
+    let shortfalls: String = shortfalls.iter().map(|shortfall| format!("Version: {shortfall}\n")).collect();
     format!(
-        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{unfound}{}{}",
+        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{unfound}{shortfalls}{}{}",
         failures.unwrap_or_default(),
         table(&COLUMNS, 3..11, pool.targets.iter().map(row))
     )
@@ -148,6 +150,7 @@ fn row(target: &TargetStatus) -> Vec<String> {
         (0, predicted) => format!("~{}%", percent(predicted, totals.prompt_tokens.max(1))),
         (reported, _) => format!("{}%", percent(totals.reported_cached_tokens, reported)),
     };
+    let version = target.version.iter().map(|version| format!("{} {version}", target.engine));
     let labels = target.labels.iter().map(|(name, value)| format!("{name}={value}"));
     vec![
         target.url.clone(),
@@ -161,6 +164,6 @@ fn row(target: &TargetStatus) -> Vec<String> {
         hits,
         totals.requests.to_string(),
         totals.failures.to_string(),
-        Vec::from_iter(labels.chain(target.cause.clone())).join(" "),
+        Vec::from_iter(version.chain(labels).chain(target.cause.clone())).join(" "),
     ]
 }

@@ -1,5 +1,6 @@
 //! The config file's format. Doc comments here are the descriptions in its JSON Schema.
 
+mod capabilities;
 mod discovery;
 mod files;
 mod kinds;
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use capabilities::{Capabilities, RankCarrier, RouteCapabilities};
 pub use discovery::{Kubernetes, PodPort, Pods};
 pub use files::Files;
 pub use kinds::{Connector, Engine, Role};

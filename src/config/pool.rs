@@ -75,6 +75,10 @@ pub struct CacheEvents {
     /// A folder with the model's `tokenizer.json` and `tokenizer_config.json`. Without it, events bear only on
     /// prompts that come as token ids.
     pub tokenizer: Option<PathBuf>,
+    /// The port in the workers' `--kv-events-config`, for releases that do not report it.
+    pub port: Option<u16>,
+    /// The port of its `replay_endpoint`.
+    pub replay_port: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -94,6 +98,10 @@ pub struct WorkerConfig {
     pub bootstrap_port: Option<u16>,
     /// Tokens that each rank's prefix cache holds.
     pub kv_tokens: Option<u64>,
+    /// The port of its cache events, in place of the pool's `cache_events.port`.
+    pub events_port: Option<u16>,
+    /// The port of their replay, which goes with `events_port`.
+    pub events_replay_port: Option<u16>,
     /// For scripts.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
@@ -115,6 +123,8 @@ impl WorkerConfig {
             rank_numbering: None,
             bootstrap_port: None,
             kv_tokens: None,
+            events_port: None,
+            events_replay_port: None,
             labels: BTreeMap::new(),
             weight: None,
             drain: false,

@@ -70,7 +70,14 @@ impl PoolConfig {
         if self.kubernetes.iter().any(|pods| pods.selector.trim().is_empty()) {
             return config_error("kubernetes", "an empty selector would make a worker of every pod");
         }
+        let lone_replay_port = "a replay port needs the port of the events beside it";
+        if self.cache_events.as_ref().is_some_and(|events| events.replay_port.is_some() && events.port.is_none()) {
+            return config_error("cache_events", lone_replay_port);
+        }
         for (key, workers) in [("workers", &self.workers), ("dns", &self.dns)] {
+            if workers.iter().any(|worker| worker.events_replay_port.is_some() && worker.events_port.is_none()) {
+                return config_error(key, lone_replay_port);
+            }
             let mut urls = HashSet::new();
             if let Some(index) = workers.iter().position(|worker| !urls.insert(&worker.url)) {
                 let message = format!("{} is listed twice", workers[index].url);

@@ -109,6 +109,22 @@ impl WorkerUrl {
         format!("http://{}:{port}", self.host()).parse().expect("a URL's host and a port make a URL")
     }
 
+    /// This URL's host in place of one that only makes sense on the host that has named it, such as `0.0.0.0`.
+    pub fn resolve_host<'a>(&'a self, named: &'a str) -> &'a str {
+        let address = named.trim_matches(['[', ']']).parse::<IpAddr>();
+        let is_local = address.is_ok_and(|ip| ip.is_unspecified() || ip.is_loopback());
+        if is_local || matches!(named, "*" | "localhost") { self.host() } else { named }
+    }
+
+    /// Another listener of this server, from the URL that the server gives for it. It keeps this URL's scheme, so that
+    /// a key which travels by TLS goes on doing so.
+    pub fn sibling(&self, named: &Self) -> Option<Self> {
+        let mut url = self.0.clone();
+        url.set_host(Some(self.resolve_host(named.host()))).ok()?;
+        url.set_port(Some(named.port())).ok()?;
+        Some(Self(url))
+    }
+
     pub fn prefix(&self) -> &str {
         self.0.path().trim_end_matches('/')
     }

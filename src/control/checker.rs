@@ -1,15 +1,19 @@
 //! One check of one worker: which probes it takes, and what they add to the worker's report.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::failures::Evidence;
+use super::own_address::is_own;
 use super::prober::Prober;
+use super::self_test::SelfTest;
 use super::snapshot::Snapshot;
 use crate::clock::{self, Seconds};
-use crate::config::{self, Connector, Engine, Role};
+use crate::config::{self, CacheEvents, Connector, Engine, Role};
 use crate::engine::openai::models::ModelList;
 use crate::engine::pages::{HealthRoute, ProbeError};
+use crate::engine::shortfalls::shortfalls;
 use crate::engine::{probe, vllm};
 use crate::fleet::{Description, Fleet, ModelCard, Report, Status, Target, Worker};
 use crate::upstream::Endpoint;
@@ -17,7 +21,7 @@ use crate::upstream::Endpoint;
 /// Workers can be resized and can load adapters while running.
 const DESCRIBE_EVERY: Seconds = 10.0;
 /// A check that has been kept waiting for this long also tests whether the worker's host is there at all.
-const TEST_CONNECTION_AFTER: Duration = Duration::from_secs(1);
+const TEST_CONNECTION_AFTER: Duration = Duration::from_millis(1500);
 
 /// What one check needs of the snapshot. Holding more would let each slow worker keep a whole version of its pool.
 pub struct Check {
@@ -25,17 +29,26 @@ pub struct Check {
     /// How long each probe is waited for.
     pub timeout: Duration,
     pub rules: config::Health,
-    pub has_events: bool,
+    pub cache_events: Option<CacheEvents>,
+    /// What the worker's release cannot do of what its pool would ask.
+    pub shortfalls: Vec<String>,
     pub fleet: Arc<Fleet>,
     pub targets: Vec<Target>,
     stated: Option<Engine>,
     connector: Connector,
+    listen: SocketAddr,
     started: Seconds,
     began_with_work: bool,
 }
 
 impl Check {
-    pub fn new(snapshot: &Snapshot, pool: &str, endpoint: &Arc<Endpoint>, timeout: Duration) -> Option<Self> {
+    pub fn new(
+        snapshot: &Snapshot,
+        pool: &str,
+        endpoint: &Arc<Endpoint>,
+        timeout: Duration,
+        listen: SocketAddr,
+    ) -> Option<Self> {
         let served = snapshot.pool(pool)?;
         let config = &snapshot.settings.config;
         let fleet = served.pool.state.fleet.clone();
@@ -44,7 +57,12 @@ impl Check {
             prober: Prober::new(endpoint, served, timeout),
             timeout,
             rules: config.health.clone(),
-            has_events: config.pools[pool].cache_events.is_some(),
+            cache_events: config.pools[pool].cache_events.clone(),
+            shortfalls: targets
+                .first()
+                .map(|first| shortfalls(&first.worker, &config.pools[pool], config))
+                .unwrap_or_default(),
+            listen,
             stated: config.pools[pool].engine,
             connector: config.pools[pool].connector.unwrap_or_default(),
             started: clock::now(),
@@ -98,6 +116,9 @@ pub struct Checker {
     /// Whether a server at this address has ever listed models.
     has_listed: bool,
     is_suspect: bool,
+    /// The engine as last identified, which is known even while it is not ready to be described.
+    engine: Engine,
+    self_test: SelfTest,
 }
 
 impl Checker {
@@ -120,6 +141,9 @@ impl Checker {
         };
         if let Err(ProbeError::Connect(_)) = outcome {
             outcome = check.test_connection(check.started).await.and(outcome);
+        }
+        if let Err(ProbeError::NotReady(_)) = outcome {
+            self.self_test.start(self.engine, &check.prober);
         }
         let is_limited = outcome == Err(ProbeError::RateLimited);
         self.consecutive_429s = if is_limited { self.consecutive_429s.saturating_add(1) } else { 0 };
@@ -182,7 +206,12 @@ impl Checker {
         // A worker that keeps limiting our questions serves with what it does tell.
         let prober = check.prober.lenient(self.consecutive_429s >= check.rules.down_after.get());
         let list = ModelList::fetch(&prober).await?;
+        // The gateway lists models like any engine, so only its address gives it away.
+        if self.described.is_none() && check.prober.addresses().await.iter().any(|it| is_own(*it, check.listen)) {
+            return Err(ProbeError::WrongServer("it is this gateway itself".into()));
+        }
         let engine = probe::identify(&list, check.stated);
+        self.engine = engine;
         let (mut description, route) = probe::describe(&prober, &list, engine, self.has_listed).await?;
         self.has_listed |= !description.models.is_empty();
         self.health_route = Some(route);
@@ -202,8 +231,15 @@ impl Checker {
         let Check { prober, fleet, targets, .. } = check;
         let marks: Vec<_> = targets.iter().map(|target| fleet.mark(target)).collect();
         let readings = probe::read_load(prober, description).await?;
-        for ((target, mark), reading) in targets.iter().zip(marks).zip(readings.by_local_rank(targets.len())) {
-            fleet.reconcile(target, mark, reading, clock::now());
+        let by_local_rank = readings.by_local_rank(targets.len());
+        let now = clock::now();
+        for ((target, mark), reading) in targets.iter().zip(marks).zip(&by_local_rank) {
+            fleet.reconcile(target, mark, *reading, now);
+        }
+        let progress = by_local_rank.iter().map(|reading| reading.as_ref()?.progress).collect();
+        let stalled_since = self.self_test.stalled_since(progress, check.began_with_work, now);
+        if now - check.last_answer().unwrap_or(0.0).max(stalled_since) > check.rules.timeout.as_seconds() {
+            self.self_test.start(self.engine, prober);
         }
         // Only a later start is a restart, since several processes may answer on one port.
         if readings.started > self.started {

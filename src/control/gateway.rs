@@ -1,5 +1,6 @@
 //! What the listeners share with the tasks behind them.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -31,6 +32,8 @@ pub struct Gateway {
     pub stopping: AtomicBool,
     pub replicas: Replicas,
     pub registry: Registry,
+    /// Where clients connect.
+    pub(super) listen: SocketAddr,
     /// Signalled after each new snapshot.
     pub(super) published: Notify,
     pub(super) lookup: ModelLookup,
@@ -45,7 +48,7 @@ pub struct Reloads {
 }
 
 impl Gateway {
-    pub(super) fn new(snapshot: Snapshot, registry: Registry) -> Self {
+    pub(super) fn new(snapshot: Snapshot, registry: Registry, listen: SocketAddr) -> Self {
         Self {
             snapshot: ArcSwap::from_pointee(snapshot),
             reloads: Mutex::default(),
@@ -54,6 +57,7 @@ impl Gateway {
             stopping: AtomicBool::new(false),
             replicas: Replicas::default(),
             registry,
+            listen,
             published: Notify::new(),
             lookup: ModelLookup::default(),
         }

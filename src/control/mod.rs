@@ -8,14 +8,17 @@ mod client;
 mod discovery;
 mod failures;
 mod gateway;
+mod listeners;
 mod lookup;
 mod monitor;
+mod own_address;
 mod prober;
 mod publisher;
 mod queue;
 mod rate_limit;
 mod registry;
 mod retry_budget;
+mod self_test;
 mod settings;
 mod snapshot;
 mod source;
@@ -23,6 +26,7 @@ mod supervise;
 mod tls;
 mod watch;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -47,11 +51,16 @@ pub mod readings {
 }
 
 /// Publishes the first snapshot and starts the tasks that renew it. The handle ends only if they have failed.
-pub fn start(source: ConfigSource, files: Files, settings: Settings) -> Result<(Arc<Gateway>, Reread, JoinHandle<()>)> {
+pub fn start(
+    source: ConfigSource,
+    files: Files,
+    settings: Settings,
+    listen: SocketAddr,
+) -> Result<(Arc<Gateway>, Reread, JoinHandle<()>)> {
     let settings = Arc::new(settings);
     let changed = Arc::new(Notify::new());
     let registry = Registry::open(changed.clone())?;
-    let gateway = Arc::new(Gateway::new(Snapshot::new(settings.clone(), Vec::new()), registry));
+    let gateway = Arc::new(Gateway::new(Snapshot::new(settings.clone(), Vec::new()), registry, listen));
     let save = |gateway: Arc<Gateway>| async move { gateway.registry.keep_saved().await };
     supervise("saving the registered workers", gateway.clone(), save).detach();
     let (loaded, versions) = mpsc::unbounded_channel();

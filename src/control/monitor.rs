@@ -1,5 +1,6 @@
 //! One task for each worker, which checks it at intervals and publishes what it finds.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -93,6 +94,7 @@ impl MonitorTask {
         let mut checker = Checker::default();
         let mut failures = Failures::default();
         let mut events = Subscription::default();
+        let mut logged_shortfalls = HashSet::new();
         let mut extra_checks = RateLimit::one_every(EXTRA_CHECK_PERIOD);
         // A worker that is slow from the start must be able to pass its first check.
         let mut slowest = self.gateway.snapshot.load().settings.config.health.timeout.0;
@@ -120,8 +122,15 @@ impl MonitorTask {
                 checker.forget();
             }
             self.publish(report);
-            let followed = if check.has_events && is_up { &check.targets[..] } else { &[] };
-            events.renew(&self.pool, &check.fleet, followed, &check.prober).await;
+            match check.cache_events.as_ref().filter(|_| is_up) {
+                Some(stated) => events.renew(&self.pool, &check.fleet, &check.targets, stated, &check.prober).await,
+                None => events = Subscription::default(),
+            }
+            for shortfall in &check.shortfalls {
+                if logged_shortfalls.insert(shortfall.clone()) {
+                    log::warn!("pool {}: {}: {shortfall}", self.pool, self.endpoint.url);
+                }
+            }
             self.endpoint.close_stale().await;
 
             // Jitter keeps a large fleet's checks from coming in one burst.
@@ -136,7 +145,8 @@ impl MonitorTask {
     /// The next check, or `None` if the pool is gone.
     fn next_check(&self, slowest: Duration) -> Option<Check> {
         let snapshot = self.gateway.snapshot.load();
-        Check::new(&snapshot, &self.pool, &self.endpoint, next_timeout(slowest, &snapshot.settings.config.health))
+        let timeout = next_timeout(slowest, &snapshot.settings.config.health);
+        Check::new(&snapshot, &self.pool, &self.endpoint, timeout, self.gateway.listen)
     }
 
     fn record_failure(&self, error: &ProbeError, check: &Check, failures: &mut Failures, report: &mut Report) {

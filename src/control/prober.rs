@@ -1,6 +1,7 @@
 //! Fetches a worker's pages for `engine`'s probes, and tests whether its host can be reached at all.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use tokio::time::timeout;
 use super::client::ControlRequest;
 use super::snapshot::ServedPool;
 use crate::clock::{self, Seconds};
+use crate::config::WorkerUrl;
 use crate::engine::pages::{Page, Pages, ProbeError};
 use crate::upstream::{self, Dialer, Endpoint};
 
@@ -56,6 +58,21 @@ impl Prober {
         Self { endpoint: Endpoint::new(self.endpoint.url.plain_at_port(port)), key: None, ..self.clone() }
     }
 
+    /// A prober with a timeout of its own, whose answers are not counted with this one's.
+    pub fn apart(&self, timeout: Duration) -> Self {
+        Self { timeout, answers: Arc::default(), ..self.clone() }
+    }
+
+    /// The worker's addresses, or none if the resolver fails.
+    pub async fn addresses(&self) -> Vec<SocketAddr> {
+        let url = &self.endpoint.url;
+        let lookup = tokio::net::lookup_host((url.host().trim_matches(['[', ']']), url.port()));
+        match timeout(self.dialer.timeout, lookup).await {
+            Ok(Ok(addresses)) => addresses.collect(),
+            _ => Vec::new(),
+        }
+    }
+
     pub fn answers(&self) -> Answers {
         *self.answers.lock()
     }
@@ -63,11 +80,9 @@ impl Prober {
     /// Opens a connection and closes it, which a host does even for a server that is too busy to answer. It fails with
     /// `Refused` or `Unreachable`, and only if that holds for every address of the worker.
     pub async fn test_connection(&self) -> Result<(), ProbeError> {
-        let url = &self.endpoint.url;
-        let lookup = tokio::net::lookup_host((url.host().trim_matches(['[', ']']), url.port()));
+        let addresses = self.addresses().await;
+        let attempts: Vec<_> = addresses.into_iter().map(|address| Box::pin(TcpStream::connect(address))).collect();
         // A resolver that fails says nothing of the worker.
-        let Ok(Ok(addresses)) = timeout(self.dialer.timeout, lookup).await else { return Ok(()) };
-        let attempts: Vec<_> = addresses.map(|address| Box::pin(TcpStream::connect(address))).collect();
         if attempts.is_empty() {
             return Ok(());
         }
@@ -91,6 +106,10 @@ impl Prober {
 }
 
 impl Pages for Prober {
+    fn url(&self) -> &WorkerUrl {
+        &self.endpoint.url
+    }
+
     async fn get(&self, path: &str) -> Result<Page, ProbeError> {
         let started = Instant::now();
         let page = match timeout(self.timeout, self.exchange(path)).await {

@@ -9,11 +9,11 @@ use tokio::sync::{Notify, mpsc};
 use super::discovery::Discovery;
 use super::gateway::Gateway;
 use super::monitor::Monitor;
-use super::queue;
 use super::settings::Settings;
 use super::snapshot::{self, ServedPool, Snapshot};
 use super::supervise::supervise;
 use super::watch::{Loaded, Look};
+use super::{listeners, queue};
 use crate::config::{WorkerConfig, WorkerUrl};
 use crate::observe::PoolMetrics;
 use crate::scheduler::Pool;
@@ -113,18 +113,25 @@ impl Publisher {
         let stated = &config.pools[name];
         let Tasks { discovery, monitors } = self.tasks.entry(name.into()).or_default();
         let mut known = std::mem::take(monitors);
-        discovery.follow(&self.settings, name, former.map_or(&[], |former| &former.pool.workers), &self.changed);
+        discovery.follow(
+            &self.settings,
+            name,
+            former.map_or(&[], |former| &former.pool.workers),
+            self.gateway.listen,
+            &self.changed,
+        );
         let listed = stated.workers.iter().cloned().chain(self.gateway.registry.workers(name));
         let is_discovering = discovery.is_waiting();
         let configs =
             discovery.workers(listed, |url, since| known.get(url).is_some_and(|monitor| monitor.is_in_doubt(since)));
-        let worker = |worker: WorkerConfig| {
+        let mut worker = |worker: WorkerConfig| {
             let monitor = known.remove(&worker.url).unwrap_or_else(|| Monitor::new(&worker.url));
             let renewed = monitor.worker(worker, stated);
             monitors.insert(renewed.config.url.clone(), monitor);
             Arc::new(renewed)
         };
-        let workers = configs.into_iter().map(worker).collect();
+        let mut workers: Vec<_> = configs.into_iter().map(&mut worker).collect();
+        workers.extend(listeners::siblings(&workers).into_iter().map(worker));
         let state = former.map(|former| former.pool.state.clone()).unwrap_or_default();
         let pool = Pool::new(name, (config, stated), self.settings.policies[name].clone(), workers, state);
         Arc::new(ServedPool {

@@ -26,7 +26,9 @@ pub fn authorities(path: &Path, files: &mut Files) -> Result<Authorities> {
     let mut roots = rustls::RootCertStore::empty();
     let sections = <(SectionKind, Vec<u8>)>::pem_slice_iter(files.read(path)?.as_bytes()).count();
     anyhow::ensure!(sections == chain.len(), "{} holds more than certificates, such as a key", path.display());
-    chain.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
+    for certificate in &chain {
+        roots.add(certificate.clone())?;
+    }
     let wrap = || chain.iter().map(|certificate| WrappedX509::new(certificate.to_vec(), parse_x509)).collect();
     std::panic::catch_unwind(wrap).ok().with_context(|| format!("{} holds a malformed certificate", path.display()))
 }

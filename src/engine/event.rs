@@ -13,6 +13,25 @@ pub struct EventSource {
     pub topic: String,
 }
 
+impl EventSource {
+    /// Both engines add a rank's number to the ports that they were given.
+    pub fn of_rank(rank: u32, host: &str, port: u16, replay_port: Option<u16>) -> Option<Self> {
+        let endpoint = |base: u16| Some(format!("tcp://{host}:{}", base.checked_add(rank.try_into().ok()?)?));
+        Some(Self { endpoint: endpoint(port)?, replay_endpoint: replay_port.and_then(endpoint), topic: String::new() })
+    }
+}
+
+/// How an engine changes a chat's messages before it renders them.
+#[derive(Clone, Copy)]
+pub struct ChatStyle {
+    /// What stands between two parts of text, for a template that takes one string.
+    pub part_separator: &'static str,
+    /// Whether a last message of the assistant's becomes the user's, unless the request continues it.
+    pub last_assistant_is_user: bool,
+    /// Whether the developer's messages become the system's, for a template that lacks the role.
+    pub developer_is_system: bool,
+}
+
 /// The number that stands for a name, such as an adapter's or a salt, in events and in prompts alike.
 pub fn key(name: impl AsRef<[u8]>) -> u64 {
     XxHash3_64::oneshot(name.as_ref())
@@ -28,7 +47,10 @@ pub struct CacheEvent {
     pub token_ids: Vec<Number>,
     pub block_size: usize,
     pub lora_name: Option<Number>,
-    pub cache_salt: Option<Number>,
+    /// Older releases give only this number for an adapter.
+    lora_id: Option<Number>,
+    cache_salt: Option<Number>,
+    metadata: Option<Metadata>,
     /// For each block: the adapter, if there is one, then its media and the salt.
     pub extra_keys: Option<Vec<Option<Vec<Number>>>>,
     /// A hybrid model has a cache for each kind of layer.
@@ -36,6 +58,12 @@ pub struct CacheEvent {
     medium: Option<String>,
     locality: Option<String>,
     ownership: Option<IgnoredAny>,
+}
+
+/// Where SGLang's arrays carry the salt.
+#[derive(Deserialize)]
+struct Metadata {
+    cache_salt: Option<Number>,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,6 +78,14 @@ pub enum EventKind {
 }
 
 impl CacheEvent {
+    /// The keys that set a prompt's cache apart from its first token on. An adapter with no name matches no request,
+    /// but its blocks must not pass for the base model's.
+    pub fn namespace(&self) -> impl Iterator<Item = u64> {
+        let adapter = self.lora_name.or(self.lora_id);
+        let salt = self.cache_salt.or_else(|| self.metadata.as_ref()?.cache_salt);
+        [adapter, salt].into_iter().flatten().map(|key| key.0)
+    }
+
     /// Numbers the memories that are the rank's own and fast enough to count as a hit.
     pub fn tier(&self) -> Option<usize> {
         match self.medium.as_deref() {

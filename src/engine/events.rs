@@ -1,48 +1,54 @@
 //! Where each engine publishes its cache events, and how they are read.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result, bail};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-use super::event::{CacheEvent, EventSource};
+use super::event::{CacheEvent, ChatStyle, EventSource};
+use super::event_array::decode as decode_with;
 use super::pages::Pages;
 use super::{sglang, vllm};
-use crate::config::Engine;
+use crate::config::{CacheEvents, Engine};
 use crate::fleet::Target;
 
-const TURNED_OFF: &str = "it publishes none over TCP; start it with --kv-events-config";
+const NO_SOURCE: &str = "it names no publisher on TCP; start it with --kv-events-config, and for SGLang before 0.5.13 \
+    or vLLM before 0.31 state `cache_events.port` too";
 
 /// Finds a source for each of one worker's targets.
-pub async fn sources(pages: &impl Pages, targets: &[Target]) -> Result<Vec<EventSource>> {
+pub async fn sources(pages: &impl Pages, targets: &[Target], stated: &CacheEvents) -> Result<Vec<EventSource>> {
     let worker = &targets[0].worker;
-    let sources = match worker.engine {
-        Engine::Sglang => sglang::events::sources(pages, targets).await?,
-        Engine::Vllm => vllm::events::sources(pages, targets).await?,
-        Engine::Openai => bail!("only SGLang and vLLM publish them"),
+    let of_worker = worker.config.events_port.map(|port| (port, worker.config.events_replay_port));
+    let ports = of_worker.or(stated.port.map(|port| (port, stated.replay_port)));
+    let sources = match (worker.engine, ports) {
+        (Engine::Openai, _) => bail!("only SGLang and vLLM publish them"),
+        (Engine::Sglang | Engine::Vllm, Some((port, replay_port))) => {
+            targets.iter().map(|target| EventSource::of_rank(target.engine_rank(), "*", port, replay_port)).collect()
+        }
+        (Engine::Sglang, None) => sglang::events::sources(pages, targets).await?,
+        (Engine::Vllm, None) => vllm::events::sources(pages, targets).await?,
     };
-    let dial = |endpoint: &str| reachable(endpoint, worker.config.url.host());
+    let reachable = |endpoint: &str| {
+        let (host, port) = endpoint.strip_prefix("tcp://")?.rsplit_once(':')?;
+        Some(format!("tcp://{}:{}", worker.config.url.resolve_host(host), port.parse::<u16>().ok()?))
+    };
     let resolve = |source: EventSource| {
-        let replay_endpoint = source.replay_endpoint.as_deref().and_then(dial);
-        Some(EventSource { endpoint: dial(&source.endpoint)?, replay_endpoint, ..source })
+        let replay_endpoint = source.replay_endpoint.as_deref().and_then(reachable);
+        Some(EventSource { endpoint: reachable(&source.endpoint)?, replay_endpoint, ..source })
     };
-    sources.and_then(|sources| sources.into_iter().map(resolve).collect()).context(TURNED_OFF)
+    sources.and_then(|sources| sources.into_iter().map(resolve).collect()).context(NO_SOURCE)
 }
 
-/// A wildcard or loopback address means the worker's own host.
-fn reachable(endpoint: &str, worker_host: &str) -> Option<String> {
-    let (host, port) = endpoint.strip_prefix("tcp://")?.rsplit_once(':')?;
-    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-    let is_own = matches!(host, "*" | "localhost") || address.is_ok_and(|ip| ip.is_unspecified() || ip.is_loopback());
-    Some(format!("tcp://{}:{}", if is_own { worker_host } else { host }, port.parse::<u16>().ok()?))
+/// Reads a batch, or gives `None` if it is unreadable.
+pub fn decode(engine: Engine, payload: &[u8]) -> Option<Vec<CacheEvent>> {
+    match engine {
+        Engine::Sglang => decode_with::<sglang::events::SglangLayout>(payload),
+        Engine::Vllm => decode_with::<vllm::events::VllmLayout>(payload),
+        Engine::Openai => None,
+    }
 }
 
-/// Reads a batch. It gives no cause of failure, since that could quote a prompt's tokens.
-pub fn decode(payload: &[u8]) -> Option<Vec<CacheEvent>> {
-    #[derive(Deserialize)]
-    struct Payload(IgnoredAny, Vec<CacheEvent>, #[serde(default)] IgnoredAny);
-
-    let Payload(_time, events, _rank) = rmp_serde::from_slice(payload).ok()?;
-    Some(events)
+pub fn chat_style(engine: Engine) -> ChatStyle {
+    match engine {
+        Engine::Sglang => sglang::events::CHAT_STYLE,
+        Engine::Vllm => vllm::events::CHAT_STYLE,
+        Engine::Openai => ChatStyle { part_separator: "\n", last_assistant_is_user: false, developer_is_system: false },
+    }
 }

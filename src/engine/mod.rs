@@ -1,9 +1,10 @@
 //! All that is known about each engine, with a folder for each.
 //!
-//! `plan`, `reply`, `probe` and `events` choose the folder by an exhaustive match, so the compiler lists what a new
-//! engine must fill in. Nothing here does I/O or reads a clock: the caller fetches the `pages`.
+//! `plan`, `reply`, `probe`, `events` and `shortfalls` choose the folder by an exhaustive match, so the compiler lists
+//! what a new engine must fill in. Nothing here does I/O or reads a clock: the caller fetches the `pages`.
 
 pub mod event;
+pub mod event_array;
 pub mod events;
 pub mod openai;
 pub mod pages;
@@ -13,4 +14,6 @@ pub mod readings;
 pub mod reply;
 pub mod sanitize;
 pub mod sglang;
+pub mod shortfalls;
+pub mod version;
 pub mod vllm;

@@ -6,8 +6,12 @@ use bytes::Bytes;
 use http::StatusCode;
 use serde_json::Value;
 
+use crate::config::WorkerUrl;
+
 /// A worker's answers to `GET`.
 pub trait Pages: Sync {
+    fn url(&self) -> &WorkerUrl;
+
     /// Fetches one page. A status that means the same on every route, such as 503, is an error.
     fn get(&self, path: &str) -> impl Future<Output = Result<Page, ProbeError>> + Send;
 }

@@ -64,12 +64,20 @@ pub async fn describe(
 /// may well be healthy.
 pub async fn read_load(pages: &impl Pages, description: &Description) -> Result<Readings, ProbeError> {
     match description.engine {
-        Engine::Sglang => Ok(sglang::load::read(pages).await.unwrap_or_default()),
+        Engine::Sglang => Ok(sglang::load::read(pages, description).await.unwrap_or_default()),
         Engine::Vllm => match vllm::load::fetch(pages).await {
             Ok(metrics) => vllm::load::read(&metrics),
             Err(_) => Ok(Readings::default()),
         },
         Engine::Openai => Ok(Readings::default()),
+    }
+}
+
+/// The route that has the engine test itself, if its health route only repeats the result of the last such test.
+pub fn self_test_path(engine: Engine) -> Option<&'static str> {
+    match engine {
+        Engine::Sglang => Some(sglang::probe::SELF_TEST_PATH),
+        Engine::Vllm | Engine::Openai => None,
     }
 }
 

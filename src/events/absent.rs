@@ -27,5 +27,5 @@ impl Tokenizer {
 pub struct Subscription {}
 
 impl Subscription {
-    pub async fn renew(&mut self, _: &str, _: &Arc<Fleet>, _: &[Target], _: &impl Pages) {}
+    pub async fn renew(&mut self, _: &str, _: &Arc<Fleet>, _: &[Target], _: &CacheEvents, _: &impl Pages) {}
 }

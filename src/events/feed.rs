@@ -14,6 +14,7 @@ use zeromq::{DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocke
 use super::batch::Batch;
 use super::mirror::Mirror;
 use crate::clock::{self, Seconds};
+use crate::config::Engine;
 use crate::engine;
 use crate::engine::event::EventSource;
 use crate::fleet::{Fleet, Target};
@@ -26,6 +27,7 @@ const GRACE: Seconds = 5.0;
 
 pub struct Feed {
     name: String,
+    engine: Engine,
     source: EventSource,
     fleet: Arc<Fleet>,
     mirror: Mirror,
@@ -44,7 +46,7 @@ impl Feed {
     pub fn new(pool: &str, fleet: &Arc<Fleet>, target: &Target, source: EventSource) -> Self {
         let name = format!("pool {pool}: cache events of {} rank {}", target.worker.url(), target.rank());
         let mirror = Mirror::new(fleet.clone(), target.slot);
-        Self { name, source, mirror, fleet: fleet.clone(), last: None, is_live: false }
+        Self { name, engine: target.worker.engine, source, mirror, fleet: fleet.clone(), last: None, is_live: false }
     }
 
     pub async fn run(mut self) {
@@ -117,8 +119,12 @@ impl Feed {
             self.lose_track("their sequence is broken");
         }
         let orphans = self.mirror.orphans;
-        match engine::events::decode(&batch.payload) {
-            Some(events) => events.iter().for_each(|event| self.mirror.apply(event)),
+        match engine::events::decode(self.engine, &batch.payload) {
+            Some(events) => {
+                for event in &events {
+                    self.mirror.apply(event);
+                }
+            }
             None => self.lose_track("a batch is unreadable"),
         }
         if orphans == 0 && self.mirror.orphans > 0 {

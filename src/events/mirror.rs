@@ -117,8 +117,8 @@ impl Drop for Mirror {
 
 fn root(event: &CacheEvent) -> Chain {
     let mut chain = Chain::default();
-    for key in [event.lora_name, event.cache_salt].into_iter().flatten() {
-        chain.mark(key.0);
+    for key in event.namespace() {
+        chain.mark(key);
     }
     chain
 }

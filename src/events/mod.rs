@@ -6,6 +6,7 @@
 mod batch;
 mod chain;
 mod feed;
+mod messages;
 mod mirror;
 mod subscription;
 mod template;

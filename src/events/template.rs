@@ -5,17 +5,22 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::Kwargs;
 use minijinja::{Environment, Value};
 
+use super::messages::{TemplateTraits, pairs, prepare};
 use crate::config::Files;
+use crate::engine::event::ChatStyle;
 use crate::json::Object;
 
 /// Instructions for one rendering: enough for thousands of messages.
 const FUEL: u64 = 20_000_000;
 const CHAT: &str = "chat";
 
-pub struct Template(Environment<'static>);
+pub struct Template {
+    jinja: Environment<'static>,
+    traits: TemplateTraits,
+}
 
 impl Template {
     /// `None` for a model that has none.
@@ -40,14 +45,17 @@ impl Template {
         // These tags only mark the model's own words, for training.
         let source = source.replace(" endgeneration ", " endwith ");
         let source = source.replace("{% generation ", "{% with ").replace("{%- generation ", "{%- with ");
+        let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
         jinja.add_template_owned(CHAT, source).context("the chat template")?;
-        Ok(Some(Self(jinja)))
+        let traits = TemplateTraits { takes_parts: takes_parts(&jinja), knows_developer };
+        Ok(Some(Self { jinja, traits }))
     }
 
     /// `None` if the chat has more than text in it, or the template refuses it.
-    pub fn render(&self, body: &Object) -> Option<String> {
+    pub fn render(&self, body: &Object, style: ChatStyle) -> Option<String> {
         let field = |name| serde_json::from_slice::<Value>(body.get(name)?.text()).ok();
-        let messages: Option<Vec<_>> = field("messages")?.try_iter().ok()?.map(|it| message(&it)).collect();
+        let continues = field("continue_final_message").is_some_and(|value| value.is_true());
+        let messages = prepare(&field("messages")?, style, self.traits, continues)?;
         let mut context = BTreeMap::from([
             (Value::from("add_generation_prompt"), field("add_generation_prompt").unwrap_or(true.into())),
             (Value::from("tools"), field("tools").filter(Value::is_true).unwrap_or(().into())),
@@ -55,41 +63,16 @@ impl Template {
         context
             .extend(["documents", "reasoning_effort"].into_iter().filter_map(|name| Some((name.into(), field(name)?))));
         context.extend(field("chat_template_kwargs").and_then(|extra| pairs(&extra)).unwrap_or_default());
-        context.insert("messages".into(), messages?.into());
-        self.0.get_template(CHAT).ok()?.render(context).ok()
+        context.insert("messages".into(), messages.into());
+        self.jinja.get_template(CHAT).ok()?.render(context).ok()
     }
 }
 
-/// The engines hand a template its content as one string, and a tool call's arguments parsed.
-fn message(message: &Value) -> Option<Value> {
-    let content = message.get_attr("content").ok()?;
-    let content = match content.kind() {
-        ValueKind::String => content,
-        ValueKind::Seq => {
-            let text = |part: Value| Some(part.get_attr("text").ok()?.as_str()?.to_owned());
-            content.try_iter().ok()?.map(text).collect::<Option<Vec<_>>>()?.join("\n").into()
-        }
-        _ => "".into(),
-    };
-    let (message, calls) = (with(message, "content", content)?, message.get_attr("tool_calls").ok()?);
-    if calls.kind() != ValueKind::Seq {
-        return Some(message);
-    }
-    let parsed = |call: &Value| {
-        let function = call.get_attr("function").ok()?;
-        let arguments = serde_json::from_str(function.get_attr("arguments").ok()?.as_str()?).ok()?;
-        with(call, "function", with(&function, "arguments", arguments)?)
-    };
-    let calls = Vec::from_iter(calls.try_iter().ok()?.map(|call| parsed(&call).unwrap_or(call)));
-    with(&message, "tool_calls", calls.into())
-}
-
-fn pairs(map: &Value) -> Option<Vec<(Value, Value)>> {
-    Some(map.as_object()?.try_iter_pairs()?.collect())
-}
-
-fn with(map: &Value, key: &str, value: Value) -> Option<Value> {
-    Some(Value::from_pairs(pairs(map)?.into_iter().chain([(key.into(), value)])))
+/// Whether the template prints the text of a message's parts, rather than failing or printing the list itself.
+fn takes_parts(jinja: &Environment) -> bool {
+    let chat = r#"{"messages": [{"role": "user", "content": [{"type": "text", "text": "WORD", "MARK": 0}]}]}"#;
+    let render = || jinja.get_template(CHAT).ok()?.render(serde_json::from_str::<Value>(chat).ok()?).ok();
+    render().is_some_and(|text| text.contains("WORD") && !text.contains("MARK"))
 }
 
 /// Jinja's own, without the escapes that make it safe within HTML.

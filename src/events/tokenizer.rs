@@ -15,7 +15,8 @@ use tokio::sync::Semaphore;
 use super::chain::Chain;
 use super::template::Template;
 use crate::config::{CacheEvents, Files};
-use crate::engine::event::key;
+use crate::engine;
+use crate::engine::event::{ChatStyle, key};
 use crate::request::{Kind, Prompt, Request};
 
 /// A larger body would hold a thread for too long, and is hashed as text.
@@ -57,7 +58,7 @@ impl Tokenizer {
     /// Sets the request's prompt if its ids can be had. If not, it is hashed as text, like that of any other pool.
     pub fn read(&self, request: &Request, models: &BTreeMap<String, Value>) {
         if is_readable(request) {
-            self.hash(request, root(request, models));
+            self.hash(request, root(request, models), chat_style(models));
         }
     }
 
@@ -65,25 +66,26 @@ impl Tokenizer {
     pub async fn read_aside(self: &Arc<Self>, request: &Arc<Request>, models: &BTreeMap<String, Value>) {
         if is_readable(request) {
             let root = root(request, models);
+            let style = chat_style(models);
             let tokenizer = self.clone();
             let request = request.clone();
             let permit = THREADS.acquire().await;
             let hash = move || {
-                tokenizer.hash(&request, root);
+                tokenizer.hash(&request, root, style);
                 drop(permit);
             };
             _ = tokio::task::spawn_blocking(hash).await;
         }
     }
 
-    fn hash(&self, request: &Request, mut chain: Chain) {
-        let Some(ids) = self.ids(request) else { return };
+    fn hash(&self, request: &Request, mut chain: Chain, style: ChatStyle) {
+        let Some(ids) = self.ids(request, style) else { return };
         let mut blocks = Vec::new();
         chain.extend(ids, |block| blocks.push(block));
         _ = request.prompt.set(Prompt { tokens: chain.tokens, blocks });
     }
 
-    fn ids(&self, request: &Request) -> Option<Vec<u32>> {
+    fn ids(&self, request: &Request, style: ChatStyle) -> Option<Vec<u32>> {
         let body = &request.body;
         if ["image_data", "video_data", "audio_data"].iter().any(|media| body.get(media).is_some()) {
             return None;
@@ -93,7 +95,7 @@ impl Tokenizer {
         let text = match given.or_else(|| body.get("text").filter(|_| !is_chat)) {
             Some(prompt) if prompt.inside_array().is_some() => return serde_json::from_slice(prompt.text()).ok(),
             Some(prompt) => prompt.as_str()?,
-            None => self.template.as_ref().filter(|_| is_chat)?.render(body)?.into(),
+            None => self.template.as_ref().filter(|_| is_chat)?.render(body, style)?.into(),
         };
         let mut options = EncodeOptions::default();
         (options.padding, options.truncation) = (Off, Off);
@@ -107,6 +109,11 @@ impl Tokenizer {
 fn is_readable(request: &Request) -> bool {
     matches!(request.route.kind, Kind::Chat | Kind::Completion | Kind::Generate)
         && request.body.text().len() <= MAX_BODY
+}
+
+/// The style of the engine that the pool's models name as their owner.
+fn chat_style(models: &BTreeMap<String, Value>) -> ChatStyle {
+    engine::events::chat_style(models.values().find_map(engine::probe::owner).unwrap_or_default())
 }
 
 /// Where the prompt starts: each adapter and each salt has a cache of its own.

@@ -48,7 +48,7 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
 let mut interrupt = signal(SignalKind::interrupt())?;
         let terminate = signal(SignalKind::terminate())?;
 let upgrade = signal(SignalKind::user_defined2())?;
-        let (gateway, reread, renewal) = control::start(source, files, settings)?;
+        let (gateway, reread, renewal) = control::start(source, files, settings, listeners[0].local_addr()?)?;
         if systemd::is_present() {
             reload::listen(gateway.clone(), reread.clone());
         }

@@ -6,6 +6,8 @@ use std::process::Stdio;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
+use zeromq::{PubSocket, Socket, SocketSend, ZmqMessage};
+
 use crate::support::*;
 
 const COMPLETIONS: &str = "/v1/completions";
@@ -350,4 +352,86 @@ async fn a_changed_tokenizer_is_loaded_again() {
     assert!(gateway.status().await["reloads"]["error"].to_string().contains("tokenizer.json"));
     gateway.edit("model/tokenizer.json", empty).await;
     assert_eq!(gateway.status().await["reloads"]["error"], Value::Null);
+}
+
+#[tokio::test]
+async fn events_that_come_as_arrays_are_read_from_stated_ports() {
+    let (salted, adapted) = (json!({"cache_salt": "s"}), json!({"model": "adapter"}));
+    // Each case has the fields that follow `block_size`, and those of the only request that matches.
+    for (spec, tail, matching) in [
+        (Engine::sglang(), json!([null]), Some(json!({}))),
+        (Engine::sglang(), json!([null, "GPU", {"cache_salt": "s"}]), Some(salted.clone())),
+        (Engine::sglang(), json!([null, "DISK"]), None),
+        (Engine::vllm(), json!([7, "GPU"]), None),
+        (Engine::vllm(), json!([7, "GPU", "adapter"]), Some(adapted)),
+        (Engine::vllm(), json!([null, "GPU", null, [["s"], null], 0, "full_attention", null]), Some(salted)),
+    ] {
+        let engine = spec.models(&[MODEL, "adapter"]).start().await;
+        let mut socket = PubSocket::new();
+        let endpoint = socket.bind("tcp://127.0.0.1:0").await.unwrap().to_string();
+        let stated = format!("cache_events.port = {}\n", endpoint.rsplit_once(':').unwrap().1);
+        let gateway = Gateway::scripted(SCRIPT, &[&engine], &(stated + QUICK_CHECKS)).await;
+        let mut sequence = 0u64;
+        let mut shows = async |events: Value, body: Value, cached: i64| {
+            eventually(&format!("{cached} tokens are cached after {events}"), async || {
+                let mut message = ZmqMessage::from("");
+                message.push_back(sequence.to_be_bytes().to_vec().into());
+                message.push_back(rmp_serde::to_vec(&json!([1.5, events, 0])).unwrap().into());
+                sequence += 1;
+                socket.send(message).await.unwrap();
+                facts(&gateway, &body).await[1] == cached
+            })
+            .await;
+        };
+        let mut store = json!(["BlockStored", [1, 2], null, Vec::from_iter(0..32), 16]);
+        store.as_array_mut().unwrap().extend(tail.as_array().unwrap().clone());
+        let marker = json!(["BlockStored", [9], null, Vec::from_iter(100..116), 16, null]);
+        shows(json!([store, ["NotInventedYet", 1], marker]), prompt(100..116), 16).await;
+        assert_eq!(facts(&gateway, &prompt(0..32)).await[1], if matching == Some(json!({})) { 32 } else { 0 });
+        if let Some(fields) = matching {
+            let body = with(prompt(0..32), fields);
+            shows(json!([]), body.clone(), 32).await;
+            shows(json!([["BlockRemoved", [2], "GPU"]]), body.clone(), 16).await;
+            shows(json!([["AllBlocksCleared"]]), body, 0).await;
+        }
+        assert!(!gateway.log().contains("unreadable"));
+    }
+}
+
+#[tokio::test]
+async fn a_chat_is_rendered_as_its_engine_renders_it() {
+    const PLAIN: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}";
+    const OF_PARTS: &str =
+        "{% for m in messages %}{% for part in m.content %}({{ part.text }}){% endfor %}{% endfor %}";
+    let say = |role, content: Value| json!({"role": role, "content": content});
+    let parts = json!([say("user", json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]))]);
+    let answered = json!([say("user", json!("a")), say("assistant", json!("b"))]);
+    let instructed = json!([say("system", json!("a")), say("user", json!("b")), say("developer", json!("c"))]);
+    let with_developer = format!("{{# 'developer' #}}{PLAIN}");
+    let letters = ('\n'..='~').zip(0..).map(|(letter, id)| (letter.to_string(), json!(id)));
+    let vocabulary =
+        json!({"version": "1.0", "model": {"type": "BPE", "vocab": Value::from_iter(letters), "merges": []}});
+
+    for (spec, template, messages, rendered) in [
+        (Engine::sglang(), PLAIN, &parts, "<user>a b"),
+        (Engine::vllm(), PLAIN, &parts, "<user>a\nb"),
+        (Engine::vllm(), OF_PARTS, &parts, "(a)(b)"),
+        (Engine::sglang(), PLAIN, &answered, "<user>a<user>b"),
+        (Engine::vllm(), PLAIN, &answered, "<user>a<assistant>b"),
+        (Engine::sglang(), PLAIN, &instructed, "<system>a<user>b<developer>c"),
+        (Engine::vllm(), PLAIN, &instructed, "<system>a\n\nc<user>b"),
+        (Engine::vllm(), &with_developer, &instructed, "<system>a<user>b<developer>c"),
+    ] {
+        // The padding makes the whole of the chat fall within whole blocks.
+        let padding = ".".repeat(64 - rendered.len());
+        let engine = spec.start().await;
+        let folder = Folder::new()
+            .file("policy.rhai", SCRIPT)
+            .file("model/tokenizer.json", vocabulary.to_string())
+            .file("model/tokenizer_config.json", json!({"chat_template": format!("{template}{padding}")}).to_string());
+        let gateway =
+            folder.start(&(pool("main", "policy.rhai", &[&engine]) + "cache_events.tokenizer = 'model'")).await;
+        gateway.post(COMPLETIONS, json!({"model": MODEL, "prompt": format!("{rendered}{padding}")})).send().await.ok();
+        assert_eq!(facts(&gateway, &json!({"model": MODEL, "messages": messages})).await, [64, 64], "{rendered}");
+    }
 }

@@ -197,3 +197,12 @@ async fn each_engine_tells_its_context_length() {
     let gateway = Gateway::before(&[&vllm, &sglang, &other], "").await;
     assert_eq!(gateway.column("context_tokens").await, [4096, 50000, 8192]);
 }
+
+#[tokio::test]
+async fn the_gateway_is_no_worker_of_its_own() {
+    let stub = Stub::start(compatible);
+    let gateway = before(&[&stub], "").await;
+    let own = format!("{{ url = 'http://{}' }}", gateway.address.replace("127.0.0.1", "localhost"));
+    gateway.reconfigure(&pool_of("main", "round_robin", &[own, stub.entry()])).await;
+    is_down_because(&gateway, "this gateway itself").await;
+}

@@ -31,4 +31,5 @@ mod status;
 mod stub;
 mod telemetry;
 mod tls;
+mod versions;
 mod workbench;

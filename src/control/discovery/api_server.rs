@@ -1,9 +1,11 @@
 //! Asks a Kubernetes API server about one selection of pods.
 
+use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use crate::config::{Files, Kubernetes, Pods, Secret};
@@ -66,13 +68,39 @@ impl ApiServer {
         let code = reply.status.as_u16().into();
         if !reply.status.is_success() && code != GONE {
             let status = serde_json::from_slice(&reply.collect(1 << 20).await?).unwrap_or_default();
-            bail!(refusal(code, &status));
+            let error = ApiError::new(code, &status);
+            bail!(ApiError { retry_after: retry_after(&reply).or(error.retry_after), ..error });
         }
         Ok((code != GONE).then_some(reply))
     }
 }
 
-/// From a `Status` object.
-pub fn refusal(code: u64, status: &Value) -> anyhow::Error {
-    anyhow!("the API server answered {code}: {:?}", excerpt(status["message"].as_str().unwrap_or_default()))
+/// A call that the API server has refused.
+#[derive(Debug)]
+pub struct ApiError {
+    code: u64,
+    message: String,
+    /// How long the server wants to be left alone.
+    pub retry_after: Option<Duration>,
+}
+
+impl ApiError {
+    /// Reads a `Status` object.
+    pub fn new(code: u64, status: &Value) -> Self {
+        let message = excerpt(status["message"].as_str().unwrap_or_default()).into();
+        Self { code, message, retry_after: status["details"]["retryAfterSeconds"].as_u64().map(Duration::from_secs) }
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "the API server answered {}: {:?}", self.code, self.message)
+    }
+}
+
+impl std::error::Error for ApiError {}
+
+fn retry_after(reply: &Reply) -> Option<Duration> {
+    let seconds = reply.head.as_ref()?.headers.get(http::header::RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds))
 }

@@ -7,6 +7,7 @@ mod kubernetes;
 mod pod;
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tokio::sync::Notify;
@@ -41,7 +42,14 @@ struct Follower {
 
 impl Discovery {
     /// Follows the sources that `settings` give the pool, and leaves running those that have not changed.
-    pub fn follow(&mut self, settings: &Settings, pool: &str, former: &[Arc<Worker>], changed: &Arc<Notify>) {
+    pub fn follow(
+        &mut self,
+        settings: &Settings,
+        pool: &str,
+        former: &[Arc<Worker>],
+        listen: SocketAddr,
+        changed: &Arc<Notify>,
+    ) {
         let stated = &settings.config.pools[pool];
         let names = stated.dns.iter().cloned().map(WorkerSource::Dns);
         let pods = stated.kubernetes.iter().map(|pods| WorkerSource::Pods(pods.clone(), settings.cluster.clone()));
@@ -50,7 +58,7 @@ impl Discovery {
         for source in names.chain(pods) {
             let kept = running.extract_if(.., |follower| follower.source == source).next();
             has_new_source |= kept.is_none();
-            self.followers.push(kept.unwrap_or_else(|| Follower::start(source, pool, changed)));
+            self.followers.push(kept.unwrap_or_else(|| Follower::start(source, pool, listen, changed)));
         }
         if has_new_source {
             self.outgoing = former.iter().map(|worker| worker.config.clone()).collect();
@@ -93,17 +101,17 @@ impl Discovery {
 }
 
 impl Follower {
-    fn start(source: WorkerSource, pool: &str, changed: &Arc<Notify>) -> Self {
+    fn start(source: WorkerSource, pool: &str, listen: SocketAddr, changed: &Arc<Notify>) -> Self {
         let subject = match &source {
             WorkerSource::Dns(named) => format!("the name `{}`", named.url.host()),
             WorkerSource::Pods(pods, _) => format!("the pods `{}`", pods.selector),
         };
         let name = format!("pool {pool}: following {subject}");
         let findings = Arc::new(Findings::new(pool, subject, changed.clone()));
-        let task = supervise(name, (source.clone(), findings.clone()), |(source, findings)| async {
+        let task = supervise(name, (source.clone(), findings.clone()), move |(source, findings)| async move {
             match source {
                 WorkerSource::Dns(named) => dns::follow(named, findings).await,
-                WorkerSource::Pods(pods, cluster) => kubernetes::follow(pods, cluster, findings).await,
+                WorkerSource::Pods(pods, cluster) => kubernetes::follow(pods, cluster, listen, findings).await,
             }
         });
         Self { source, findings, _task: task }

@@ -13,13 +13,24 @@ const PREFIX: &str = "shunter/";
 /// What SGLang's router reads, and so what existing charts set.
 const SGLANG_BOOTSTRAP_PORT: &str = "sglang.ai/bootstrap-port";
 
-/// `None` before it has an address, and once it has ended, when its address may be another's.
-pub fn worker(pod: &Value, stated: &Pods) -> Result<Option<WorkerConfig>> {
-    let (metadata, status) = (&pod["metadata"], &pod["status"]);
+/// `None` before the pod has an address, and once it has ended, when its address may be another's.
+pub fn address(pod: &Value, stated: &Pods) -> Result<Option<SocketAddr>> {
+    let status = &pod["status"];
     let has_ended = matches!(status["phase"].as_str(), Some("Succeeded" | "Failed"));
     let Some(ip) = status["podIP"].as_str().filter(|_| !has_ended) else { return Ok(None) };
-    let address = SocketAddr::new(ip.parse()?, port(pod, &stated.port)?);
+    Ok(Some(SocketAddr::new(ip.parse()?, port(pod, &stated.port)?)))
+}
 
+/// The start of the name that a pod shares with the others of its Deployment or set, through every rollout.
+pub fn workload(pod: &Value) -> Option<String> {
+    let prefix = pod["metadata"]["generateName"].as_str()?.trim_end_matches('-');
+    let hash = pod["metadata"]["labels"]["pod-template-hash"].as_str().unwrap_or_default();
+    Some(prefix.strip_suffix(hash).unwrap_or(prefix).into())
+}
+
+pub fn worker(pod: &Value, address: SocketAddr, stated: &Pods) -> Result<WorkerConfig> {
+    let metadata = &pod["metadata"];
+    let status = &pod["status"];
     let mut keys = Map::new();
     for (name, text) in entries(&metadata["labels"]).chain(entries(&metadata["annotations"])) {
         let value = || serde_json::from_str(text).unwrap_or_else(|_| text.into());
@@ -37,7 +48,7 @@ pub fn worker(pod: &Value, stated: &Pods) -> Result<Option<WorkerConfig>> {
     worker.role = stated.role.or(worker.role);
     let labels = metadata["name"].as_str().map(|name| ("pod", name)).into_iter().chain(entries(&metadata["labels"]));
     worker.labels.extend(labels.map(|(name, value)| (name.into(), value.into())));
-    Ok(Some(worker))
+    Ok(worker)
 }
 
 fn port(pod: &Value, port: &PodPort) -> Result<u16> {

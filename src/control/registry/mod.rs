@@ -41,18 +41,18 @@ struct RegistryState {
     pools: Pools,
     /// Whether the file lacks something that is in force.
     is_file_stale: bool,
-    pending: Vec<Change>,
+    pending: Vec<RegistryChange>,
     /// The receipts of changes that are saved, and not yet in a snapshot.
-    receipts: Vec<Receipt>,
+    receipts: Vec<ChangeReceipt>,
 }
 
 /// Tells a caller the outcome of its change.
-type Receipt = oneshot::Sender<Result<(), Refusal>>;
+type ChangeReceipt = oneshot::Sender<Result<(), Refusal>>;
 
-struct Change {
+struct RegistryChange {
     pool: String,
     edit: WorkerEdit,
-    receipt: Receipt,
+    receipt: ChangeReceipt,
 }
 
 enum WorkerEdit {
@@ -100,7 +100,7 @@ impl Registry {
 
     async fn change(&self, pool: &str, edit: WorkerEdit) -> Result<(), Refusal> {
         let (receipt, outcome) = oneshot::channel();
-        self.state.lock().pending.push(Change { pool: pool.into(), edit, receipt });
+        self.state.lock().pending.push(RegistryChange { pool: pool.into(), edit, receipt });
         self.unsaved.notify_one();
         outcome.await.unwrap_or_else(|_| Err(not_saved("the task that saves it has failed")))
     }
@@ -110,7 +110,7 @@ impl Registry {
     }
 
     /// The receipts of the changes so far, which the next snapshot will have.
-    pub(super) fn take_receipts(&self) -> Vec<Receipt> {
+    pub(super) fn take_receipts(&self) -> Vec<ChangeReceipt> {
         std::mem::take(&mut self.state.lock().receipts)
     }
 
@@ -145,7 +145,7 @@ impl Registry {
         }
         let mut pools = self.state.lock().pools.clone();
         let mut receipts = Vec::new();
-        for Change { pool, edit, receipt } in changes {
+        for RegistryChange { pool, edit, receipt } in changes {
             match edit.apply(&mut pools, &pool) {
                 Ok(()) => receipts.push(receipt),
                 Err(refusal) => refuse([receipt], &refusal),
@@ -192,7 +192,7 @@ impl WorkerEdit {
     }
 }
 
-fn refuse(receipts: impl IntoIterator<Item = Receipt>, refusal: &Refusal) {
+fn refuse(receipts: impl IntoIterator<Item = ChangeReceipt>, refusal: &Refusal) {
     for receipt in receipts {
         _ = receipt.send(Err(refusal.clone()));
     }

@@ -5,3 +5,4 @@ pub mod load;
 pub mod plan;
 pub mod probe;
 pub mod reply;
+pub mod version;

@@ -32,6 +32,10 @@ pub fn parse(metrics: &str) -> Readings {
             "kv_cache_usage_perc" => |rank, value| rank.kv_usage = value,
             "prompt_tokens_total" | "generation_tokens_total" => |rank, value| *rank.tokens.get_or_insert(0.0) += value,
             "cache_config_info" => {
+                // Some releases leave out a rank's other gauges until its first step.
+                if let Some(rank) = sample.number("engine") {
+                    ranks.entry(rank).or_default();
+                }
                 cache_config = Some(sample);
                 continue;
             }

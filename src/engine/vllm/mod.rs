@@ -4,3 +4,4 @@ pub mod events;
 pub mod load;
 pub mod plan;
 pub mod probe;
+pub mod version;

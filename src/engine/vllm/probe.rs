@@ -5,16 +5,27 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::load;
+use super::version::capabilities;
 use crate::engine::pages::{Pages, ProbeError};
+use crate::engine::version::{self, Version};
 use crate::fleet::Description;
 
-pub const OWNERS: &[&str] = &["vllm"];
+pub const OWNERS: &[&str] = &["vllm", "vllm-frontend-rs"];
 pub const HEALTH_PATHS: &[&str] = &["/health"];
 
 /// Completes what the list of models has told.
 pub async fn describe(pages: &impl Pages, listed: Description) -> Result<Description, ProbeError> {
-    let readings = load::read(&load::fetch(pages).await?)?;
+    let (metrics, version) = futures::join!(load::fetch(pages), pages.get("/version"));
+    let readings = load::read(&metrics?)?;
+    let version = match version {
+        Ok(page) => version::text(&page.json()["version"]),
+        // A proxy before the engine may keep this route closed.
+        Err(ProbeError::KeyRefused | ProbeError::NotReady(_)) => None,
+        Err(error) => return Err(error),
+    };
     Ok(Description {
+        capabilities: capabilities(Version::of(version.as_deref())),
+        version,
         dp_size: u16::try_from(readings.ranks.len()).ok().filter(|size| *size > 0),
         dp_start_rank: readings.ranks.first().copied(),
         kv_tokens: readings.kv_tokens,

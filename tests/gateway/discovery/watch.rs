@@ -1,5 +1,7 @@
 //! Before an API server that is stepped by hand, for what a real one cannot be made to do on cue.
 
+use std::time::{Duration, Instant};
+
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -141,4 +143,36 @@ async fn a_pod_that_dies_while_the_server_fails_is_forgotten() {
 
     server.list("2", &[pod("a", &early), pod("c", &sound)]).await;
     finds(&gateway, &[&early, &sound]).await;
+}
+
+#[tokio::test]
+async fn a_selector_that_matches_the_gateway_leaves_it_and_its_replicas_out() {
+    let [replica, engine] = Engine::sglang().several().await;
+    let (server, gateway) = Server::with_gateway("1h").await;
+    let of_deployment = |name, hash: &str| {
+        let mut pod = pod(name, &replica);
+        pod["metadata"]["generateName"] = format!("gateway-{hash}-").into();
+        pod["metadata"]["labels"]["pod-template-hash"] = hash.into();
+        pod
+    };
+    let mut own = of_deployment("b-own", "new");
+    let port: u16 = gateway.address.rsplit_once(':').unwrap().1.parse().unwrap();
+    own["spec"]["containers"][0]["ports"][0]["containerPort"] = port.into();
+    let pods = [of_deployment("a-replica", "old"), own, pod("c-engine", &engine)];
+    server.list("1", &pods).await;
+    server.list("1", &pods).await;
+    let _watch = server.expect("watch=true").await;
+    finds(&gateway, &[&engine]).await;
+    reports(&gateway, "this gateway; narrow the selector").await;
+    assert!(replica.probes().is_empty());
+}
+
+#[tokio::test]
+async fn a_busy_server_is_left_alone_for_as_long_as_it_asks() {
+    let (server, _gateway) = Server::with_gateway("1h").await;
+    let refusal = server.answer("&continue= ", "429 Too Many Requests\r\nretry-after: 2").await;
+    let refused_at = Instant::now();
+    drop(refusal);
+    server.list("1", &[]).await;
+    assert!(refused_at.elapsed() >= Duration::from_secs(2));
 }
