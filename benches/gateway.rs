@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use shunter::config::{Config, Connector, Engine, Files, PoolConfig, Role, WorkerConfig};
 use shunter::engine::plan::Plan;
 use shunter::engine::sanitize;
-use shunter::fleet::{Job, PrefixIndex, Worker};
+use shunter::fleet::{Claim, PrefixIndex, Reading, Seen, Worker};
 use shunter::policy::Policy;
 use shunter::request::route::CHAT;
 use shunter::request::{Prompt, Request, Route};
-use shunter::scheduler::{Decision, Pool, PoolState};
+use shunter::scheduler::{Decision, Driver, Pool, PoolState};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -152,11 +152,18 @@ fn hashed_chats(count: u64, bytes: usize) -> Vec<Arc<Request>> {
 fn decision(policy: &str, targets: usize) -> f64 {
     let (pool, chats) = (pool(policy, std::iter::repeat_n(None, targets / 8), 8), hashed_chats(1024, 16_000));
     for (target, chat) in pool.targets.iter().zip(chats.iter().cycle()) {
-        pool.state.fleet.index.lock().insert(target.slot, &chat.prompt().blocks);
-        pool.state.fleet.loads.lock().slots[target.slot].outside.requests = fastrand::u8(1..40).into();
+        let fleet = &pool.state.fleet;
+        fleet.place(target, chat.prompt());
+        let reading = Reading { running: fastrand::u8(1..40).into(), ..Reading::default() };
+        fleet.reconcile(target, fleet.mark(target), Some(reading), 0.0);
     }
     let mut chats = chats.iter().cycle();
-    time(|| assert!(matches!(pool.decide(&pool.routing(chats.next().unwrap().clone(), 0.0), 0.0), Decision::Go(_))))
+    time(|| {
+        assert!(matches!(
+            pool.decide(&pool.routing(chats.next().unwrap().clone(), 0.0), &Default::default(), 0.0),
+            Decision::Go(_)
+        ))
+    })
 }
 
 /// Requests a second, all in one pool of 64 targets.
@@ -188,15 +195,14 @@ fn indexing() -> f64 {
 /// With every target too busy, so that nobody leaves.
 fn queue_pass(waiters: usize) -> f64 {
     let (pool, chats) = (pool("cache_aware", std::iter::once(None), 8), hashed_chats(64, 16_000));
-    pool.state
-        .fleet
-        .loads
-        .lock()
-        .slots
-        .iter_mut()
-        .for_each(|load| load.backlog.push(Job { id: 0, tokens: 1e6, visible: true }, 0.0, 1.0));
+    let occupy = |target: &_| {
+        let (target, tokens) = (Clone::clone(target), 1_000_000);
+        let claim = Claim { target, tokens, cached: None, work: tokens, visible: true, tenant: None, is_own: true };
+        pool.state.fleet.lease(None, claim, Seen::default(), 0.0).ok()
+    };
+    let _leases: Vec<_> = pool.targets.iter().map(occupy).collect();
     let wait = |chat: &Arc<Request>| pool.wait(pool.routing(chat.clone(), 0.0), 0.0, Box::new(|_| unreachable!()));
     let _tickets: Vec<_> = chats.iter().cycle().take(waiters).map(wait).collect();
-    pool.pass(0.0);
-    time(|| pool.pass(0.0))
+    let mut driver = Driver::new(f64::INFINITY);
+    time(|| driver.run(&pool, 0.0, || 0.0))
 }

@@ -5,17 +5,11 @@
 const MISS_WEIGHT = param("miss_weight", 3.5);
 // Each running request slows the others a little.
 const REQUEST_TOKENS = param("request_tokens", 100);
-// A request waits here until its target has only this much left to prefill. An engine's own queue is first come,
-// first served and final; ours lets short prompts go first, and lets a request change its mind.
+// A request waits here until its target has only this much to spare. An engine's own queue is first come, first served
+// and final; ours lets short prompts go first, and lets a request change its mind.
 const HOLD_ABOVE = param("hold_above", 256);
 // How fast waiting makes up for a long prompt.
 const AGEING = param("ageing", 0.15);
-// Replicas that decide at the same instant would all choose alike. So each favours the targets for which it has the
-// first turn, and gives the others a moment to tell of their choices before it takes one of theirs.
-const TURN_TOKENS = param("turn_tokens", 1000);
-const TURN_MS = param("turn_ms", 2);
-// Requests that arrive closer together than this are a burst. 0 turns `gives_way` off.
-const BURST_GAP = param("burst_gap", 200);
 
 fn pick(req, targets) {
     // A prefix that many prompts use, such as a system prompt, repays being copied to another target.
@@ -23,27 +17,20 @@ fn pick(req, targets) {
     let common = req.shared_tokens;
     let saved = cached.max(common) + cached.min(common) / (1 + req.shared_uses);
 
-    let wait = targets.queued_tokens + targets.held_tokens + TURN_TOKENS * targets.turn;
-    let best = targets.min_by(wait + REQUEST_TOKENS * targets.inflight - MISS_WEIGHT * saved);
+    let wait = targets.backlog_tokens + targets.held_tokens + REQUEST_TOKENS * (targets.inflight + 1);
+    let time = (wait + targets.uncached_tokens) / (targets.weight * targets.speed);
+    let best = targets.min_by(time + cached - MISS_WEIGHT * saved);
 
     // A prompt with next to nothing to prefill would be first in line anyway, and only waits if others already do.
-    let is_busy = (best.queued_tokens > HOLD_ABOVE && best.uncached_tokens + best.held_tokens > HOLD_ABOVE)
-        || (req.gap_tokens < BURST_GAP && gives_way(req, targets, best));
+    let is_busy = best.queued_tokens > HOLD_ABOVE && best.uncached_tokens + best.held_tokens > HOLD_ABOVE;
     // Holding does not help where others fill the engine's queue, or where one URL may hide a whole cluster.
-    if (is_busy && best.outside_tokens == 0 && best.engine != "openai") || req.waited_ms < TURN_MS * best.turn {
+    if is_busy && best.outside_tokens == 0 && best.engine != "openai" {
         return hold(best.uncached_tokens + AGEING * req.arrival_tokens);
     }
     best
 }
 
-// While targets fill up, a long prompt lets the rest of its burst choose first, for at most 5% of its own prefill.
-fn gives_way(req, targets, best) {
-    let patience = min(best.uncached_tokens / 20, 1000);
-    patience > 50 && req.waited_tokens < patience
-        && (targets.queued_tokens <= HOLD_ABOVE).count() <= min(0.9 * targets.len(), 16.0)
-}
-
 // A decoding step reads every running request's context, and has a cost for each request besides.
 fn pick_decode(req, targets, prefill) {
-    targets.min_by(targets.active_tokens + 3000 * targets.inflight)
+    targets.min_by((targets.active_tokens + 3000 * (targets.inflight + 1)) / (targets.weight * targets.speed))
 }

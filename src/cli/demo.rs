@@ -39,7 +39,7 @@ pub fn run(Options { listen, admin, policy, traffic }: Options) -> Result<()> {
     let fleet = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let mut workers = Vec::new();
     for (number, (gpu, prefill_per_s)) in (1..).zip(FLEET) {
-        let hardware = Hardware { kv_tokens: 500_000, prefill_per_s };
+        let hardware = Hardware { kv_tokens: 500_000, prefill_per_s, ..Hardware::USUAL };
         let address = fleet.block_on(SimulatedWorker::start(format!("worker {number}"), DP_SIZE, hardware))?;
         workers.push(WorkerConfig {
             labels: [("gpu".into(), gpu.into())].into(),

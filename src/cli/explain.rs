@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::remote::{Address, Remote};
 use super::terminal::{inert, print, table};
-use crate::policy::FACTS;
+use crate::policy::TARGET_FACTS;
 use crate::scheduler::{Candidate, Explanation, LegExplanation};
 
 #[derive(clap::Args)]
@@ -59,7 +59,7 @@ fn describe(Explanation { pool, policy, tokens, refusal, legs, .. }: &Explanatio
 }
 
 fn describe_leg(LegExplanation { leg, verdict, script_error, targets, .. }: &LegExplanation) -> String {
-    let facts = || FACTS.iter().map(|fact| fact.name);
+    let facts = || TARGET_FACTS.iter().map(|fact| fact.name);
     let row = |target: &Candidate| {
         let name = format!("{} {}", if target.chosen { '*' } else { ' ' }, target.url);
         let values = [target.score].into_iter().chain(facts().map(|name| target.facts.get(name)?.as_f64()));

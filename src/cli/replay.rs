@@ -8,11 +8,9 @@ use indicatif::ProgressBar;
 use parking_lot::Mutex;
 
 use super::terminal::{print, table};
-use crate::config::Files;
+use crate::config::{Config, Files};
 use crate::policy::Policy;
-use crate::workbench::replay::{self, Layout};
-use crate::workbench::trace::{self, Arrival};
-use crate::workbench::{Figures, plot};
+use crate::workbench::{Arrival, Figures, Layout, Workload, plot, replay, trace};
 
 /// Ten times the largest pool that one gateway can decide for.
 const MAX_RANKS: u32 = 100_000;
@@ -81,7 +79,13 @@ fn run_all(options: &Options, policies: &[Arc<Policy>], arrivals: &[Arrival]) ->
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
                 while let Some((index, ((spec, policy), rate))) = { pending.lock().next() } {
-                    let figures = replay::run(arrivals, &options.layout, policy.clone(), rate, || bar.inc(1));
+                    let figures = replay::run(
+                        Workload::Open { arrivals, rate },
+                        &options.layout,
+                        policy.clone(),
+                        &Config::default(),
+                        |_| bar.inc(1),
+                    );
                     finished.lock().insert(index, Figures { policy: spec.clone(), ..figures });
                 }
             });

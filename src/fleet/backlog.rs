@@ -1,30 +1,52 @@
-//! The prefill that one target still has to do, taken to run first come, first served.
+//! The prefill that one target has yet to do: a bucket that leaks at the target's rate, corrected by each answer.
+//!
+//! A late first token is no evidence of work, since a network, a grammar or a tool parser can keep it back. So the
+//! bucket goes on leaking while nothing is heard, and every belief in it expires.
 
 use std::collections::VecDeque;
 
+use super::speed::Model;
 use crate::clock::Seconds;
 
-pub struct Job {
+/// How late the queue may be in sending a request that it has held.
+const TIMER_SLACK: Seconds = 0.002;
+/// An engine is given this many times its delay in work to spare, so that its steps are full.
+const SPARE_DELAYS: f64 = 0.5;
+/// A first token may have taken this many times the delay to reach us.
+const DELAY_GAIN: f64 = 1.25;
+/// No engine takes a longer prompt in one step.
+const LARGEST_STEP: f64 = 262_144.0;
+
+struct Job {
     /// Rises with each job.
-    pub id: u64,
-    pub tokens: f64,
-    /// Whether its end shows as a first token. If not, it is taken to end when it should.
-    pub visible: bool,
+    id: u64,
+    tokens: f64,
 }
 
 #[derive(Default)]
 pub struct Backlog {
+    /// The jobs that are not known to be done, in order of sending.
     jobs: VecDeque<Job>,
     total: f64,
-    /// The tokens behind the first visible job, which cannot have started before it is seen to end.
-    blocked: f64,
-    /// When the first job started.
-    since: Seconds,
+    /// What is believed to be left of them at `at`.
+    level: f64,
+    at: Seconds,
 }
 
 impl Backlog {
-    pub fn remaining(&self, now: Seconds, rate: f64) -> f64 {
-        (self.total - rate * (now - self.since).max(0.0)).max(self.blocked)
+    /// The tokens that a request sent now should find ahead of it.
+    pub fn level(&self, now: Seconds, model: Model) -> f64 {
+        (self.level - model.rate * (now - self.at).max(0.0)).max(0.0)
+    }
+
+    /// The part of `level` beyond what the engine needs to stay busy and fill its steps.
+    pub fn excess(&self, now: Seconds, model: Model) -> f64 {
+        let level = self.level(now, model);
+        let excess = match model.delay {
+            Some(delay) => level - model.rate * (TIMER_SLACK + SPARE_DELAYS * delay),
+            None => level.min(self.jobs.back().map_or(0.0, |job| job.tokens)) - LARGEST_STEP,
+        };
+        excess.max(0.0)
     }
 
     /// The tokens of every job, however far it has got.
@@ -32,58 +54,53 @@ impl Backlog {
         self.total
     }
 
-    pub fn push(&mut self, job: Job, now: Seconds, rate: f64) {
-        while let Some(due) = self.jobs.pop_front_if(|first| !first.visible && self.since + first.tokens / rate <= now)
-        {
-            self.since += due.tokens / rate;
-            self.total -= due.tokens;
-        }
-        if self.jobs.is_empty() {
-            self.since = now;
-        }
-        self.total += job.tokens;
-        self.jobs.push_back(job);
-        self.settle();
+    /// Adds a job, and gives the tokens ahead of it. Only the first job's progress is taken on the model's word, so
+    /// that a wrong rate cannot confirm itself.
+    pub fn push(&mut self, id: u64, tokens: f64, now: Seconds, model: Model) -> f64 {
+        self.leak(now, model);
+        let ahead = self.level.max(self.total - self.jobs.front().map_or(0.0, |first| first.tokens));
+        self.jobs.push_back(Job { id, tokens });
+        self.total += tokens;
+        self.level += tokens;
+        ahead
     }
 
-    /// Ends a job, and says how many tokens were done in how long. Over many calls, their ratio is the rate.
-    pub fn finish(&mut self, id: u64, now: Seconds) -> Option<(f64, Seconds)> {
-        let position = self.position(id)?;
-        // One that overtakes a visible job shared that job's time, which is counted when it ends.
-        let in_order = self.jobs.range(..position).all(|job| !job.visible);
-        let ended = if in_order { 0..=position } else { position..=position };
-        let tokens: f64 = self.jobs.drain(ended).map(|job| job.tokens).sum();
-        let seconds = if in_order { now - std::mem::replace(&mut self.since, now) } else { 0.0 };
-        self.total -= tokens;
-        self.settle();
-        Some((tokens, seconds.max(0.0)))
-    }
-
-    pub fn cancel(&mut self, id: u64, now: Seconds, rate: f64) {
-        let Some(position) = self.position(id) else { return };
-        let tokens = self.jobs.remove(position).map_or(0.0, |job| job.tokens);
-        if position == 0 {
-            self.since = now.min(self.since + tokens / rate);
-        }
-        self.total -= tokens;
-        self.settle();
-    }
-
-    /// The engine had no queue once job `id` was sent, so the jobs before that one are done.
-    pub fn nothing_waited_at(&mut self, id: u64, at: Seconds) {
-        while let Some(done) = self.jobs.pop_front_if(|first| !first.visible && first.id < id) {
+    /// A job is known to be done. Those before it are then done too, or wait for something other than the GPU.
+    pub fn finish(&mut self, id: u64, now: Seconds, model: Model) {
+        self.leak(now, model);
+        while let Some(done) = self.jobs.pop_front_if(|first| first.id <= id) {
             self.total -= done.tokens;
-            self.since = at;
         }
-        self.settle();
+        self.level = self.level.min(self.total);
     }
 
-    fn position(&self, id: u64) -> Option<usize> {
-        self.jobs.binary_search_by_key(&id, |job| job.id).ok()
+    /// A job has only just been done, so the engine has had no longer than its delay for those behind it.
+    pub fn first_token(&mut self, id: u64, now: Seconds, model: Model) {
+        let is_in_order = self.jobs.front().is_some_and(|first| first.id <= id);
+        self.finish(id, now, model);
+        if let Some(delay) = model.delay.filter(|_| is_in_order) {
+            self.level = self.level.max(self.total - model.rate * DELAY_GAIN * delay);
+        }
     }
 
-    fn settle(&mut self) {
-        let started = self.jobs.iter().position(|job| job.visible).map(|first| self.jobs.range(..=first));
-        self.blocked = started.map_or(0.0, |started| self.total - started.map(|job| job.tokens).sum::<f64>());
+    pub fn cancel(&mut self, id: u64) {
+        let position = self.jobs.binary_search_by_key(&id, |job| job.id);
+        if let Some(job) = position.ok().and_then(|position| self.jobs.remove(position)) {
+            self.total -= job.tokens;
+            self.level = self.level.min(self.total);
+        }
+    }
+
+    /// The engine had no queue once job `id` was sent, so at most one of the jobs up to it is still being prefilled.
+    pub fn nothing_waited(&mut self, id: u64, now: Seconds, model: Model) {
+        self.leak(now, model);
+        let sent_before = self.jobs.range(..self.jobs.partition_point(|job| job.id <= id));
+        let (sum, largest) = sent_before.fold((0.0, 0.0), |(sum, most), job| (sum + job.tokens, job.tokens.max(most)));
+        self.level = self.level.min(self.total - sum + largest);
+    }
+
+    fn leak(&mut self, now: Seconds, model: Model) {
+        self.level = self.level(now, model);
+        self.at = self.at.max(now);
     }
 }

@@ -1,29 +1,19 @@
-//! What this gateway does to a fleet, told to whoever keeps other gateways informed, and what they do, taken in.
+//! What this gateway does to a fleet, for whoever keeps other gateways informed.
 
-use super::{Claim, Fleet, Target};
+use super::claim::Claim;
+use super::worker::Target;
 use crate::clock::Seconds;
 use crate::request::{Block, Prompt};
 
-/// Each `u64` that comes first is the number of a lease.
 pub enum FleetEvent<'a> {
-    Opened(u64, &'a Claim, Seconds),
-    Answered(u64),
-    /// With the answer's tokens.
-    Completed(u64, u64),
-    Closed(u64),
-    Placed(&'a Target, &'a Prompt),
-    Retracted(&'a Target, &'a [Block]),
-    /// With the session's hash.
-    Bound(&'a Target, u64),
+    Opened { lease: u64, claim: &'a Claim, sent: Seconds },
+    Answered { lease: u64 },
+    Completed { lease: u64, output_tokens: u64 },
+    Closed { lease: u64 },
+    Placed { target: &'a Target, prompt: &'a Prompt },
+    Retracted { target: &'a Target, blocks: &'a [Block] },
+    Bound { target: &'a Target, session: u64 },
 }
 
-/// Runs on the request path, at times under the lock on the loads.
+/// An observer runs on the request path, at times under the lock on the loads.
 pub type Observer = Box<dyn Fn(FleetEvent) + Send + Sync>;
-
-impl Fleet {
-    pub fn emit(&self, event: FleetEvent) {
-        if let Some(observer) = &*self.observer.load() {
-            observer(event);
-        }
-    }
-}

@@ -1,5 +1,5 @@
-//! Sets a target aside when requests keep failing on it, whatever its worker's health check says, then lets it back
-//! a few requests at a time.
+//! Ejects a target when requests keep failing on it, whatever its worker's health check says, then lets it back a few
+//! requests at a time.
 
 use crate::clock::Seconds;
 use crate::config;
@@ -7,6 +7,10 @@ use crate::config;
 /// A returning target may have one unanswered request, then twice as many with each answer, until this many.
 const FULLY_BACK: u32 = 32;
 const MAX_DOUBLINGS: u32 = 6;
+/// Client errors in a row that say nothing about a target.
+const FREE_REFUSALS: f64 = 3.0;
+/// A further one counts as an open request that fades over this time.
+const REFUSAL_LIFE: Seconds = 10.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OutlierState {
@@ -22,6 +26,9 @@ pub struct Health {
     relapses: u32,
     ejected_until: Seconds,
     allowance: Option<u32>,
+    /// Client errors since its last answer, as of `refused_at`.
+    refusals: f64,
+    refused_at: Seconds,
 }
 
 impl Health {
@@ -33,12 +40,24 @@ impl Health {
         }
     }
 
+    /// Load that is imputed to a target which refuses everything at once, and would otherwise look idle.
+    pub fn penalty(&self, now: Seconds) -> f64 {
+        if self.refusals <= FREE_REFUSALS { 0.0 } else { (self.refusals_at(now) - FREE_REFUSALS).max(0.0) }
+    }
+
+    pub fn refused(&mut self, now: Seconds) {
+        self.refusals = self.refusals_at(now) + 1.0;
+        self.refused_at = now;
+    }
+
     pub fn rest(&mut self, until: Seconds) {
-        (self.ejected_until, self.allowance) = (self.ejected_until.max(until), Some(1));
+        self.ejected_until = self.ejected_until.max(until);
+        self.allowance = Some(1);
     }
 
     pub fn answered(&mut self) {
         self.allowance = self.allowance.map(|allowance| allowance * 2).filter(|allowance| *allowance < FULLY_BACK);
+        self.refusals = 0.0;
     }
 
     pub fn completed(&mut self) {
@@ -48,16 +67,23 @@ impl Health {
         }
     }
 
-    /// Says whether this failure ejects the target.
-    pub fn failed(&mut self, now: Seconds, rules: &config::Health) -> bool {
+    /// Counts a failure, and gives the state that it puts the target in, if that is new.
+    pub fn failed(&mut self, now: Seconds, rules: &config::Health) -> Option<OutlierState> {
         self.failures = self.failures.saturating_add(1);
-        let already_out = self.outlier_state(now, 0) == OutlierState::Ejected;
-        if already_out || (self.allowance.is_none() && self.failures < rules.eject_after.get()) {
-            return false;
+        let is_due = self.allowance.is_some() || self.failures >= rules.eject_after.get();
+        if is_due { self.eject(now, rules) } else { None }
+    }
+
+    pub fn eject(&mut self, now: Seconds, rules: &config::Health) -> Option<OutlierState> {
+        if self.outlier_state(now, 0) == OutlierState::Ejected {
+            return None;
         }
-        self.ejected_until = now + rules.eject_for.as_seconds() * f64::from(1 << self.relapses);
+        self.rest(now + rules.eject_for.as_seconds() * f64::from(1 << self.relapses));
         self.relapses = MAX_DOUBLINGS.min(self.relapses + 1);
-        self.allowance = Some(1);
-        true
+        Some(OutlierState::Ejected)
+    }
+
+    fn refusals_at(&self, now: Seconds) -> f64 {
+        self.refusals * ((self.refused_at - now).min(0.0) / REFUSAL_LIFE).exp()
     }
 }

@@ -2,77 +2,117 @@
 
 use std::sync::Arc;
 
-use super::backlog::Job;
-use super::load::{Load, Loads};
-use super::{Fleet, FleetEvent, Target};
+use super::claim::Claim;
+use super::curve::Sample;
+use super::event::FleetEvent;
+use super::loads::Loads;
+use super::state::Fleet;
+use super::worker::Target;
 use crate::clock::Seconds;
-use crate::config;
 use crate::request::Request;
 
-/// What a request is about to ask of a target.
-#[derive(Clone)]
-pub struct Claim {
-    pub target: Target,
-    pub tokens: u32,
-    /// The part of them that the index expects to be cached, if the script asked.
-    pub cached: Option<u32>,
-    /// The tokens that the target has to prefill.
-    pub work: u32,
-    /// Whether the end of prefill shows, as the answer's first bytes.
-    pub visible: bool,
-    pub tenant: Option<Arc<str>>,
-    /// If not, it is a replica's: load like our own, which leaves our totals and health alone.
-    pub is_own: bool,
-}
+/// A stream tells the fleet that its target is alive this often.
+const HEARTBEAT: Seconds = 0.5;
 
 pub struct Lease {
     pub claim: Claim,
     fleet: Arc<Fleet>,
-    job: u64,
+    /// The pool's count of picks when it was opened.
+    id: u64,
     /// Until a decode leg is answered, the slot of its prefill target.
-    source: Option<usize>,
+    prefill_slot: Option<usize>,
     sent: Seconds,
-    last_heartbeat: Seconds,
-    /// The prefill that the target had done when this was sent.
-    done_before: f64,
-    /// Once answered: how long that took, and the prefill done meanwhile.
-    answered: Option<(Seconds, f64)>,
+    /// The prefill that was ahead of it then.
+    ahead: f64,
+    /// `None` until the answer begins.
+    last_heard: Option<Seconds>,
+}
+
+/// How much of the fleet's history a decision has taken into account. `None` accepts whatever has happened since.
+#[derive(Clone, Copy, Default)]
+pub struct Seen {
+    pub picks: Option<u64>,
+    pub releases: Option<u64>,
+}
+
+/// What has happened to a claimed target since the decision.
+pub enum Conflict {
+    /// Another request has been given to it, or it has left the pool.
+    Taken,
+    /// Load has been given back, to which an earlier request may have the better right.
+    Freed,
+}
+
+impl Fleet {
+    pub fn seen(&self) -> Seen {
+        let loads = self.loads.lock();
+        Seen { picks: Some(loads.picks), releases: Some(loads.releases) }
+    }
+
+    /// Opens a lease for each leg, or for neither. Scripts run without a lock, and the check against `seen` is what
+    /// keeps their decisions from piling up on one target.
+    pub fn lease(
+        self: &Arc<Self>,
+        prefill: Option<Claim>,
+        main: Claim,
+        seen: Seen,
+        now: Seconds,
+    ) -> Result<(Option<Lease>, Lease), Conflict> {
+        let loads = &mut *self.loads.lock();
+        for claim in prefill.iter().chain([&main]) {
+            let load = loads.of(&claim.target).ok_or(Conflict::Taken)?;
+            if seen.releases.is_some_and(|releases| load.last_release > releases) {
+                return Err(Conflict::Freed);
+            }
+            if seen.picks.is_some_and(|picks| load.last_pick > picks) {
+                return Err(Conflict::Taken);
+            }
+        }
+        loads.work_clock(now);
+        let prefill = prefill.map(|claim| Lease::open(self, loads, claim, None, now));
+        let main = Lease::open(self, loads, main, prefill.as_ref(), now);
+        Ok((prefill, main))
+    }
+
+    /// Opens a lease for another gateway's request.
+    pub fn mirror(self: &Arc<Self>, claim: Claim, sent: Seconds) -> Option<Lease> {
+        let loads = &mut *self.loads.lock();
+        loads.of(&claim.target)?.reported.disown(sent, claim.work.into());
+        Some(Lease::open(self, loads, claim, None, sent))
+    }
 }
 
 impl Lease {
-    pub(super) fn open(
-        fleet: &Arc<Fleet>,
-        loads: &mut Loads,
-        claim: Claim,
-        source: Option<usize>,
-        now: Seconds,
-    ) -> Self {
-        source.inspect(|slot| loads.slots[*slot].unfetched += 1);
-        loads.picks += 1;
+    fn open(fleet: &Arc<Fleet>, loads: &mut Loads, claim: Claim, prefill: Option<&Self>, now: Seconds) -> Self {
+        let prefill_slot = prefill.map(|lease| lease.claim.target.slot);
+        if let Some(slot) = prefill_slot {
+            loads.slots[slot].unfetched += 1;
+        }
         if let Some(tenant) = &claim.tenant {
             *loads.by_tenant.entry(tenant.clone()).or_default() += 1;
         }
-        let (job, rate) = (loads.picks, loads.rate(&loads.slots[claim.target.slot]));
+        loads.picks += 1;
+        let id = loads.picks;
+        let work = f64::from(claim.work);
         let load = &mut loads.slots[claim.target.slot];
-        let done_before = load.prefill_done(now, rate);
-        if claim.work > 0 {
-            load.backlog.push(Job { id: job, tokens: claim.work.into(), visible: claim.visible }, now, rate);
-        }
-        load.last_pick = job;
+        let model = load.speed.model(&loads.speed);
+        let ahead = if claim.work > 0 { load.backlog.push(id, work, now, model) } else { 0.0 };
+        load.last_pick = id;
         load.inflight += 1;
         load.opened += 1;
+        load.work += work;
         load.active_tokens += f64::from(claim.tokens);
-        load.totals.work += f64::from(claim.work);
         if claim.is_own {
-            load.unanswered += 1;
+            let to_prefill = prefill.map_or(work, |lease| lease.ahead + f64::from(lease.claim.work));
+            load.watchdog.sent(claim.visible, to_prefill / loads.speed.proven_rate().unwrap_or(model.rate), now);
             load.totals.requests += 1;
             load.totals.prompt_tokens += u64::from(claim.tokens);
             load.totals.predicted_cached_tokens += u64::from(claim.cached.unwrap_or(0));
-            fleet.emit(FleetEvent::Opened(job, &claim, now));
+            fleet.emit(FleetEvent::Opened { lease: id, claim: &claim, sent: now });
         } else {
             load.mirrored += 1;
         }
-        Self { claim, fleet: fleet.clone(), job, source, sent: now, last_heartbeat: now, done_before, answered: None }
+        Self { claim, fleet: fleet.clone(), id, prefill_slot, sent: now, ahead, last_heard: None }
     }
 
     pub fn target(&self) -> &Target {
@@ -84,7 +124,7 @@ impl Lease {
     }
 
     pub fn is_answered(&self) -> bool {
-        self.answered.is_some()
+        self.last_heard.is_some()
     }
 
     /// The answer has begun, so prefill is over.
@@ -92,49 +132,63 @@ impl Lease {
         if self.is_answered() {
             return;
         }
+        self.last_heard = Some(now);
+        let Claim { target, work, visible, is_own, .. } = &self.claim;
+        let latency = now - self.sent;
         let loads = &mut *self.fleet.loads.lock();
         loads.work_clock(now);
-        loads.note_release(self.claim.target.slot);
-        self.source.take().inspect(|slot| loads.slots[*slot].unfetched -= 1);
-        let rate = loads.rate(&loads.slots[self.claim.target.slot]);
-        let load = &mut loads.slots[self.claim.target.slot];
-        if self.claim.is_own {
-            load.unanswered -= 1;
+        loads.note_release(target.slot);
+        loads.slowest.saw(latency, *visible, now);
+        if let Some(slot) = self.prefill_slot.take() {
+            loads.slots[slot].unfetched -= 1;
+        }
+        let targets = loads.slots.len();
+        let load = &mut loads.slots[target.slot];
+        if *is_own {
+            load.watchdog.settled(*visible, now);
+            load.watchdog.saw_answer(now);
             load.health.answered();
-            load.last_answer = Some(now);
-            self.fleet.emit(FleetEvent::Answered(self.job));
+            self.fleet.emit(FleetEvent::Answered { lease: self.id });
         }
-        if let Some((tokens, seconds)) = load.backlog.finish(self.job, now).filter(|_| self.claim.visible) {
-            load.speed.saw_prefill(tokens, seconds);
-            loads.speed.saw_prefill(tokens, seconds);
+        let model = load.speed.model(&loads.speed);
+        if *work > 0 && *visible {
+            load.backlog.first_token(self.id, now, model);
+            let sample =
+                Sample { sent: self.sent, latency, work: *work as f32, tokens: self.ahead as f32 + *work as f32 };
+            load.speed.saw_first_token(sample, &mut loads.speed, targets);
+        } else if *work > 0 {
+            load.backlog.finish(self.id, now, model);
         }
-        self.answered = Some((now - self.sent, load.prefill_done(now, rate) - self.done_before));
-        self.fleet.signal_change();
+        self.fleet.signal_release();
     }
 
     /// More of the answer has come, so its target is alive. Cheap enough to call for each token.
     pub fn heartbeat(&mut self, now: Seconds) {
-        if now - self.last_heartbeat > 0.5 {
-            self.last_heartbeat = now;
-            self.fleet.loads.lock().slots[self.claim.target.slot].last_answer = Some(now);
+        if self.last_heard.is_some_and(|heard| now - heard > HEARTBEAT) {
+            self.last_heard = Some(now);
+            self.fleet.loads.lock().slots[self.claim.target.slot].watchdog.saw_answer(now);
         }
     }
 
-    /// The target has answered with a client error, whoever is at fault. One that refuses everything must not look idle.
-    pub fn refused(self, _now: Seconds) {}
+    /// The target has answered with a client error, whoever is at fault.
+    pub fn refused(self, now: Seconds) {
+        let load = &mut self.fleet.loads.lock().slots[self.claim.target.slot];
+        load.health.refused(now);
+        load.watchdog.saw_life(now);
+    }
 
     /// The answer is whole.
     pub fn complete(mut self, now: Seconds, output_tokens: u64) {
         self.first_token(now);
         let loads = &mut *self.fleet.loads.lock();
+        let targets = loads.slots.len();
         let load = &mut loads.slots[self.claim.target.slot];
         if self.claim.is_own {
             load.health.completed();
-            self.fleet.emit(FleetEvent::Completed(self.job, output_tokens));
+            self.fleet.emit(FleetEvent::Completed { lease: self.id, output_tokens });
         }
-        if let Some((seconds, prefill)) = self.answered.filter(|_| !self.claim.visible && self.claim.work > 0) {
-            load.speed.saw_answer(prefill, output_tokens as f64, seconds);
-            loads.speed.saw_answer(prefill, output_tokens as f64, seconds);
+        if !self.claim.visible && self.claim.work > 0 {
+            load.speed.saw_whole_answer(now - self.sent, output_tokens, &mut loads.speed, targets);
         }
     }
 
@@ -143,9 +197,8 @@ impl Lease {
         let Some(cached) = self.claim.cached else { return };
         let blocks = &request.prompt().blocks;
         let added = &blocks[blocks.partition_point(|block| block.end <= cached)..];
-        self.fleet.emit(FleetEvent::Retracted(&self.claim.target, added));
-        let mut index = self.fleet.index.lock();
-        added.iter().for_each(|block| index.remove(self.claim.target.slot, block.hash));
+        self.fleet.emit(FleetEvent::Retracted { target: &self.claim.target, blocks: added });
+        self.fleet.retract(&self.claim.target, added.iter().map(|block| block.hash));
     }
 }
 
@@ -153,49 +206,26 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let loads = &mut *self.fleet.loads.lock();
         loads.note_release(self.claim.target.slot);
-        self.source.inspect(|slot| loads.slots[*slot].unfetched -= 1);
-        let rate = loads.rate(&loads.slots[self.claim.target.slot]);
-        let load = &mut loads.slots[self.claim.target.slot];
-        if self.claim.is_own {
-            load.unanswered -= u32::from(!self.is_answered());
-            self.fleet.emit(FleetEvent::Closed(self.job));
-        } else {
-            load.mirrored -= 1;
+        if let Some(slot) = self.prefill_slot {
+            loads.slots[slot].unfetched -= 1;
         }
-        if !self.is_answered() {
-            load.backlog.cancel(self.job, loads.now, rate);
-        }
-        load.inflight -= 1;
-        load.active_tokens -= f64::from(self.claim.tokens);
         if let Some(count) = self.claim.tenant.as_ref().and_then(|tenant| loads.by_tenant.get_mut(tenant)) {
             *count -= 1;
         }
-        self.fleet.signal_change();
-    }
-}
-
-impl Load {
-    fn prefill_done(&self, now: Seconds, rate: f64) -> f64 {
-        self.totals.work - self.backlog.remaining(now, rate)
-    }
-}
-
-impl Fleet {
-    /// Counts the cache hits that a target's engine has reported for one prompt.
-    pub fn count_hits(&self, target: &Target, tokens: u64, cached: u64) {
-        if let Some(load) = self.loads.lock().of(target) {
-            load.totals.reported_tokens += tokens;
-            load.totals.reported_cached_tokens += cached.min(tokens);
+        let load = &mut loads.slots[self.claim.target.slot];
+        load.inflight -= 1;
+        load.active_tokens -= f64::from(self.claim.tokens);
+        if !self.is_answered() {
+            load.backlog.cancel(self.id);
         }
-    }
-
-    /// Counts a failure against a target, and says whether that ejects it.
-    pub fn record_failure(&self, target: &Target, now: Seconds, rules: &config::Health) -> bool {
-        let mut loads = self.loads.lock();
-        let Some(load) = loads.of(target) else { return false };
-        let ejected = load.health.failed(now, rules);
-        load.totals.failures += 1;
-        load.totals.ejections += u64::from(ejected);
-        ejected
+        if self.claim.is_own {
+            if !self.is_answered() {
+                load.watchdog.settled(self.claim.visible, loads.now);
+            }
+            self.fleet.emit(FleetEvent::Closed { lease: self.id });
+        } else {
+            load.mirrored -= 1;
+        }
+        self.fleet.signal_release();
     }
 }

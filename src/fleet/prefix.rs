@@ -13,17 +13,31 @@ use crate::request::Block;
 /// A prefix counts as shared once this many prompts have parted from it at the same place.
 const SHARED_AFTER_FORKS: u16 = 3;
 
+/// The table of blocks is split, so that growing one part of it holds up no request.
+const SHARDS: usize = 64;
+/// A cache that is emptied or made smaller gives up its entries a few at a time: this many for each block that is
+/// stored, and this many at each health check.
+const DROPPED_PER_STORE: usize = 2;
+const DROPPED_PER_TIDY: usize = 1024;
+
 #[derive(Default)]
 pub struct PrefixIndex {
-    blocks: HashMap<u64, Holders>,
+    blocks: Blocks,
     /// By slot.
     caches: Vec<Cache>,
+    /// Caches that have been forgotten, and whose entries have yet to leave `blocks`.
+    retired: Vec<Cache>,
+    /// For each cache's id, its slot while it has one.
+    slots: Vec<Option<u32>>,
+    free_ids: Vec<u32>,
 }
+
+struct Blocks([HashMap<u64, Holders>; SHARDS]);
 
 #[derive(Default)]
 struct Holders {
     /// Sorted.
-    slots: SmallVec<[u32; 2]>,
+    caches: SmallVec<[u32; 2]>,
     /// The length of the last prompt whose known part ended here.
     last_tokens: u32,
     /// How many such prompts were not the next turn of the one before.
@@ -33,8 +47,9 @@ struct Holders {
 }
 
 struct Cache {
+    id: u32,
     /// The tokens in each block.
-    blocks: LruCache<u64, u32, RandomState>,
+    guessed: LruCache<u64, u32, RandomState>,
     tokens: u64,
     max_tokens: u64,
     max_blocks: usize,
@@ -60,35 +75,29 @@ impl Match {
 
 impl PrefixIndex {
     pub fn entries(&self) -> usize {
-        self.caches.iter().map(|cache| cache.blocks.len()).sum()
+        self.caches.iter().map(|cache| cache.guessed.len()).sum()
     }
 
-    /// Sets what a slot may hold. Nothing at all empties it of guesses.
+    /// Sets what a slot may hold.
     pub fn resize(&mut self, slot: usize, max_tokens: u64, max_blocks: usize) {
-        let empty = || LruCache::unbounded_with_hasher(RandomState::default());
         while self.caches.len() <= slot {
-            self.caches.push(Cache {
-                blocks: empty(),
-                tokens: 0,
-                max_tokens: 0,
-                max_blocks: 0,
-                confirmed: HashMap::default(),
-            });
+            let cache = self.new_cache(self.caches.len());
+            self.caches.push(cache);
         }
-        (self.caches[slot].max_tokens, self.caches[slot].max_blocks) = (max_tokens, max_blocks);
-        self.evict(slot);
-        if max_blocks == 0 {
-            self.caches[slot].blocks = empty();
-        }
+        let cache = &mut self.caches[slot];
+        (cache.max_tokens, cache.max_blocks) = (max_tokens, max_blocks);
+        cache.evict(&mut self.blocks, DROPPED_PER_TIDY / 16);
     }
 
     pub fn find(&self, prompt: &[Block]) -> Match {
         let mut found = Match { by_slot: vec![0; self.caches.len()], ..Match::default() };
-        let mut held = prompt.iter().map_while(|block| Some((self.blocks.get(&block.hash)?, block.end))).peekable();
+        let mut held = prompt.iter().map_while(|block| Some((self.blocks.get(block.hash)?, block.end))).peekable();
         while let Some((holders, end)) = held.next() {
             // Holders only drop out along a prompt, so their depth is written just where some do.
-            if held.peek().is_none_or(|(next, _)| next.slots.len() != holders.slots.len()) {
-                holders.slots.iter().for_each(|slot| found.by_slot[*slot as usize] = end);
+            if held.peek().is_none_or(|(next, _)| next.caches.len() != holders.caches.len()) {
+                for slot in holders.caches.iter().filter_map(|id| self.slots[*id as usize]) {
+                    found.by_slot[slot as usize] = end;
+                }
             }
             if holders.forks >= SHARED_AFTER_FORKS {
                 (found.shared_tokens, found.shared_uses) = (end, holders.uses);
@@ -99,9 +108,9 @@ impl PrefixIndex {
 
     /// Notes that a prompt of `tokens` tokens is being served, so as to learn which prefixes are shared.
     pub fn count_use(&mut self, prompt: &[Block], tokens: u32) {
-        let known = prompt.partition_point(|block| self.blocks.contains_key(&block.hash));
+        let known = prompt.partition_point(|block| self.blocks.get(block.hash).is_some());
         for (index, block) in prompt[..known].iter().enumerate() {
-            let Some(holders) = self.blocks.get_mut(&block.hash) else { continue };
+            let Some(holders) = self.blocks.shard(block.hash).get_mut(&block.hash) else { continue };
             holders.uses = holders.uses.saturating_add(1);
             // One conversation only ever grows, so a prompt that is no longer than the last belongs to another.
             if index + 1 == known && tokens <= std::mem::replace(&mut holders.last_tokens, tokens) {
@@ -111,80 +120,141 @@ impl PrefixIndex {
     }
 
     pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
-        let Some(cache) = self.caches.get(slot) else { return };
+        let Some(cache) = self.caches.get_mut(slot) else { return };
         let fitting = prompt.partition_point(|block| u64::from(block.end) <= cache.max_tokens).min(cache.max_blocks);
+        let mut stored = 0;
         for (index, block) in prompt[..fitting].iter().enumerate().rev() {
-            self.store(slot, block.hash, block.end - index.checked_sub(1).map_or(0, |before| prompt[before].end));
+            let tokens = block.end - index.checked_sub(1).map_or(0, |before| prompt[before].end);
+            if cache.guessed.put(block.hash, tokens).is_none() {
+                cache.tokens += u64::from(tokens);
+                self.blocks.add(block.hash, cache.id);
+                stored += 1;
+            }
         }
-    }
-
-    pub fn store(&mut self, slot: usize, hash: u64, tokens: u32) {
-        let cache = &mut self.caches[slot];
-        if cache.blocks.put(hash, tokens).is_none() {
-            cache.tokens += u64::from(tokens);
-            self.add_holder(slot, hash);
-            self.evict(slot);
-        }
+        // A new block can be sixteen times the size of an old one.
+        cache.evict(&mut self.blocks, 16 * DROPPED_PER_STORE * stored);
+        self.drop_retired(DROPPED_PER_STORE * stored);
     }
 
     pub fn remove(&mut self, slot: usize, hash: u64) {
-        let Some(tokens) = self.caches[slot].blocks.pop(&hash) else { return };
-        self.caches[slot].tokens -= u64::from(tokens);
-        self.release(slot, hash);
+        self.caches[slot].remove(&mut self.blocks, hash);
     }
 
     /// Takes the engine's word that it holds a block, until `unconfirm`.
     pub fn confirm(&mut self, slot: usize, hash: u64) {
-        *self.caches[slot].confirmed.entry(hash).or_default() += 1;
-        self.add_holder(slot, hash);
+        let cache = &mut self.caches[slot];
+        *cache.confirmed.entry(hash).or_default() += 1;
+        self.blocks.add(hash, cache.id);
+        self.drop_retired(DROPPED_PER_STORE);
     }
 
     /// Leaves the block as a guess if it was one too, unless the engine has `evicted` it.
     pub fn unconfirm(&mut self, slot: usize, hash: u64, evicted: bool) {
-        let Entry::Occupied(mut times) = self.caches[slot].confirmed.entry(hash) else { return };
+        let cache = &mut self.caches[slot];
+        let Entry::Occupied(mut times) = cache.confirmed.entry(hash) else { return };
         *times.get_mut() -= 1;
         if *times.get() == 0 {
             times.remove();
             if evicted {
-                self.remove(slot, hash);
+                cache.remove(&mut self.blocks, hash);
             }
-            self.release(slot, hash);
+            if !cache.guessed.contains(&hash) {
+                self.blocks.remove(hash, cache.id);
+            }
         }
     }
 
-    /// Empties a slot of guesses.
+    /// Empties a slot, at once however much it holds.
     pub fn forget(&mut self, slot: usize) {
-        while let Some((oldest, _)) = self.caches[slot].blocks.peek_lru() {
-            self.remove(slot, *oldest);
+        let Some(old) = self.caches.get(slot).filter(|cache| !cache.is_empty()) else { return };
+        let Cache { id, max_tokens, max_blocks, .. } = *old;
+        self.slots[id as usize] = None;
+        let new = Cache { max_tokens, max_blocks, ..self.new_cache(slot) };
+        self.retired.push(std::mem::replace(&mut self.caches[slot], new));
+    }
+
+    /// Does a little of the work that `forget` has put off.
+    pub fn tidy(&mut self) {
+        self.drop_retired(DROPPED_PER_TIDY);
+    }
+
+    fn drop_retired(&mut self, most: usize) {
+        let Some(cache) = self.retired.last_mut() else { return };
+        (cache.max_tokens, cache.max_blocks) = (0, 0);
+        cache.evict(&mut self.blocks, most);
+        if cache.guessed.is_empty() {
+            for (hash, _) in cache.confirmed.extract_if(|_, _| true).take(most) {
+                self.blocks.remove(hash, cache.id);
+            }
+        }
+        if let Some(empty) = self.retired.pop_if(|cache| cache.is_empty()) {
+            self.free_ids.push(empty.id);
         }
     }
 
-    fn add_holder(&mut self, slot: usize, hash: u64) {
-        let Holders { slots, uses, .. } = self.blocks.entry(hash).or_default();
-        if let Err(place) = slots.binary_search(&(slot as u32)) {
-            slots.insert(place, slot as u32);
+    fn new_cache(&mut self, slot: usize) -> Cache {
+        let id = self.free_ids.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() as u32 - 1
+        });
+        self.slots[id as usize] = Some(slot as u32);
+        let guessed = LruCache::unbounded_with_hasher(RandomState::default());
+        Cache { id, guessed, tokens: 0, max_tokens: 0, max_blocks: 0, confirmed: HashMap::default() }
+    }
+}
+
+impl Cache {
+    fn is_empty(&self) -> bool {
+        self.guessed.is_empty() && self.confirmed.is_empty()
+    }
+
+    fn remove(&mut self, blocks: &mut Blocks, hash: u64) {
+        let Some(tokens) = self.guessed.pop(&hash) else { return };
+        self.tokens -= u64::from(tokens);
+        if !self.confirmed.contains_key(&hash) {
+            blocks.remove(hash, self.id);
+        }
+    }
+
+    /// Drops the oldest guesses, but at most `most`, until the rest fit.
+    fn evict(&mut self, blocks: &mut Blocks, most: usize) {
+        for _ in 0..most {
+            let is_over = self.tokens > self.max_tokens || self.guessed.len() > self.max_blocks;
+            let Some((oldest, _)) = self.guessed.peek_lru().filter(|_| is_over) else { return };
+            self.remove(blocks, *oldest);
+        }
+    }
+}
+
+impl Default for Blocks {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| HashMap::default()))
+    }
+}
+
+impl Blocks {
+    fn get(&self, hash: u64) -> Option<&Holders> {
+        self.0[hash as usize % SHARDS].get(&hash)
+    }
+
+    fn shard(&mut self, hash: u64) -> &mut HashMap<u64, Holders> {
+        &mut self.0[hash as usize % SHARDS]
+    }
+
+    fn add(&mut self, hash: u64, cache: u32) {
+        let Holders { caches, uses, .. } = self.shard(hash).entry(hash).or_default();
+        if let Err(place) = caches.binary_search(&cache) {
+            caches.insert(place, cache);
             *uses = 0;
         }
     }
 
-    fn release(&mut self, slot: usize, hash: u64) {
-        let cache = &self.caches[slot];
-        if !(cache.confirmed.contains_key(&hash) || cache.blocks.contains(&hash))
-            && let Entry::Occupied(mut holders) = self.blocks.entry(hash)
-        {
-            holders.get_mut().slots.retain(|other| *other != slot as u32);
-            if holders.get().slots.is_empty() {
+    fn remove(&mut self, hash: u64, cache: u32) {
+        if let Entry::Occupied(mut holders) = self.shard(hash).entry(hash) {
+            holders.get_mut().caches.retain(|other| *other != cache);
+            if holders.get().caches.is_empty() {
                 holders.remove();
             }
-        }
-    }
-
-    fn evict(&mut self, slot: usize) {
-        while let cache = &self.caches[slot]
-            && (cache.tokens > cache.max_tokens || cache.blocks.len() > cache.max_blocks)
-            && let Some((oldest, _)) = cache.blocks.peek_lru()
-        {
-            self.remove(slot, *oldest);
         }
     }
 }

@@ -1,79 +1,120 @@
-//! Learns how many prompt tokens a second a target prefills.
+//! How fast a target is: what its own first tokens have shown, and how its answers compare with its pool's.
 
+use super::curve::{Curve, Fit, Sample};
 use crate::clock::Seconds;
 
-/// Until something is learned: a mid-sized model on one recent GPU.
-pub const ASSUMED_RATE: f64 = 10_000.0;
-/// Old samples fade over this many tokens, or a few hundred requests.
-const MEMORY_TOKENS: f64 = 400_000.0;
-const KEPT_PER_SAMPLE: f64 = 0.997;
-const ENOUGH_TOKENS: f64 = 2_000.0;
+/// Until something is learned: a mid-sized model on one recent GPU. Nothing is held on its word.
+const ASSUMED_RATE: f64 = 10_000.0;
+/// The weight of one answer in a target's comparison with its pool.
+const GAIN: f64 = 0.1;
+/// One answer counts as at most this many times slower or faster than usual.
+const MAX_RATIO: f64 = 10.0;
+/// A difference is taken for chance or for a passing load below this many standard errors, or this logarithm of a ratio.
+/// From twice that, it is believed in full.
+const CONFIDENCE: f64 = 2.5;
+const LEAST_LOG_RATIO: f64 = 0.25;
+/// A target's standing fades once its pool has had this many answers for each target and none from it.
+const MEMORY_ANSWERS: f64 = 64.0;
+/// A whole answer's fixed costs, in output tokens.
+const OVERHEAD_TOKENS: f64 = 8.0;
+
+/// What prefill is taken to cost on one target.
+#[derive(Clone, Copy)]
+pub struct Model {
+    /// Prompt tokens a second.
+    pub rate: f64,
+    /// The latency that uses no GPU, or `None` while nothing shows that work has to wait there.
+    pub delay: Option<Seconds>,
+}
+
+#[derive(Default)]
+pub struct PoolSpeed {
+    curve: Curve,
+    /// The most tokens a second that any recent first token has proved.
+    proven_rate: f64,
+    /// The mean logarithm of the seconds that whole answers take for each token.
+    log_pace: Option<f64>,
+    /// The mean squared logarithm by which answers stray from what their targets lead us to expect.
+    variance: f64,
+    /// Answers for each target, as a clock by which old standings fade.
+    rounds: f64,
+}
 
 #[derive(Default)]
 pub struct Speed {
-    /// Tokens and seconds between first tokens.
-    seen: (f64, Seconds),
-    whole: Fit,
-    rate: Option<f64>,
+    curve: Curve,
+    /// The mean logarithm of its answers' times over the pool's usual ones.
+    log_slowness: f64,
+    /// Its speed against the pool's, less what chance explains, as a difference from 1.
+    advantage: f64,
+    /// The pool's `rounds` at its last answer.
+    round: f64,
 }
 
-/// Least squares for `seconds = prefill / rate + output * step`, which is all that a whole answer reveals.
-#[derive(Default)]
-struct Fit {
-    prefill_squared: f64,
-    output_squared: f64,
-    prefill_by_output: f64,
-    prefill_by_seconds: f64,
-    output_by_seconds: f64,
-    samples: u32,
+impl PoolSpeed {
+    pub fn model(&self) -> Model {
+        self.model_of(self.curve.fit())
+    }
+
+    /// A rate that the pool is known to reach.
+    pub fn proven_rate(&self) -> Option<f64> {
+        (self.proven_rate > 0.0).then_some(self.proven_rate)
+    }
+
+    fn model_of(&self, fit: Option<Fit>) -> Model {
+        match fit {
+            Some(Fit { rate: Some(rate), delay, .. }) => Model { rate, delay: Some(delay) },
+            _ => Model { rate: self.proven_rate.max(ASSUMED_RATE), delay: None },
+        }
+    }
 }
 
 impl Speed {
-    pub fn rate(&self) -> Option<f64> {
-        self.rate
+    pub fn model(&self, pool: &PoolSpeed) -> Model {
+        pool.model_of(self.curve.fit().or(pool.curve.fit()))
     }
 
-    pub fn saw_prefill(&mut self, tokens: f64, seconds: Seconds) {
-        let kept = KEPT_PER_SAMPLE / (1.0 + tokens / MEMORY_TOKENS);
-        self.seen = (self.seen.0 * kept + tokens, self.seen.1 * kept + seconds);
-        self.update();
+    /// 1 for a target like the rest of its pool, and 0.5 for one whose answers take twice as long.
+    pub fn relative(&self, pool: &PoolSpeed) -> f64 {
+        let age = (pool.rounds - self.round) / MEMORY_ANSWERS;
+        1.0 + self.advantage / (1.0 + age * age)
     }
 
-    /// A whole answer took `seconds`, during which the target prefilled `prefill` tokens for anyone.
-    pub fn saw_answer(&mut self, prefill: f64, output: f64, seconds: Seconds) {
-        // A long generation says least about prefill, and would otherwise outweigh all the rest.
-        let weight = 1.0 / (output + 16.0).powi(2);
-        let fit = &mut self.whole;
-        for (sum, term) in [
-            (&mut fit.prefill_squared, prefill * prefill),
-            (&mut fit.output_squared, output * output),
-            (&mut fit.prefill_by_output, prefill * output),
-            (&mut fit.prefill_by_seconds, prefill * seconds),
-            (&mut fit.output_by_seconds, output * seconds),
-        ] {
-            *sum = *sum * KEPT_PER_SAMPLE + term * weight;
+    pub fn saw_first_token(&mut self, sample: Sample, pool: &mut PoolSpeed, targets: usize) {
+        if let Some(fit) = pool.curve.fit() {
+            self.compare(sample.latency / fit.usual_latency(sample.tokens.into()), pool, targets);
         }
-        fit.samples = fit.samples.saturating_add(1);
-        self.seen = (self.seen.0 * KEPT_PER_SAMPLE, self.seen.1 * KEPT_PER_SAMPLE);
-        self.update();
-    }
-
-    fn update(&mut self) {
-        let seen = (self.seen.0 >= ENOUGH_TOKENS).then(|| self.seen.0 / self.seen.1);
-        self.rate = seen.or_else(|| self.whole.rate()).filter(|rate| rate.is_normal() && *rate > 0.0).or(self.rate);
-    }
-}
-
-impl Fit {
-    fn rate(&self) -> Option<f64> {
-        // The rate if decoding took no time, which the true one cannot be below.
-        let at_least = self.prefill_squared / self.prefill_by_seconds;
-        let spread = self.prefill_squared * self.output_squared - self.prefill_by_output.powi(2);
-        if self.samples < 8 || spread <= 0.01 * self.prefill_squared * self.output_squared {
-            return Some(at_least).filter(|rate| *rate > ASSUMED_RATE);
+        let proven = f64::from(sample.work) / sample.latency;
+        if proven.is_finite() {
+            pool.proven_rate = proven.max(0.999 * pool.proven_rate);
         }
-        let per_token =
-            (self.prefill_by_seconds * self.output_squared - self.output_by_seconds * self.prefill_by_output) / spread;
-        (per_token > 0.0).then(|| at_least.max(1.0 / per_token))
+        self.curve.add(sample);
+        pool.curve.add(sample);
+    }
+
+    pub fn saw_whole_answer(&mut self, latency: Seconds, output_tokens: u64, pool: &mut PoolSpeed, targets: usize) {
+        let log_pace = (latency / (output_tokens as f64 + OVERHEAD_TOKENS)).ln();
+        if log_pace.is_finite() {
+            let usual = pool.log_pace.get_or_insert(log_pace);
+            let excess = log_pace - *usual;
+            *usual += excess * GAIN / targets as f64;
+            self.compare(excess.exp(), pool, targets);
+        }
+    }
+
+    /// Takes in an answer that took `ratio` times as long as usual.
+    fn compare(&mut self, ratio: f64, pool: &mut PoolSpeed, targets: usize) {
+        if ratio.is_nan() {
+            return;
+        }
+        let surprise = ratio.clamp(1.0 / MAX_RATIO, MAX_RATIO).ln() - self.log_slowness;
+        self.log_slowness += GAIN * surprise;
+        pool.variance += GAIN / 4.0 * (surprise * surprise - pool.variance);
+        pool.rounds += 1.0 / targets as f64;
+        self.round = pool.rounds;
+
+        let chance = (CONFIDENCE * (pool.variance * GAIN / 2.0).sqrt()).max(LEAST_LOG_RATIO);
+        let belief = (self.log_slowness.abs() / chance - 1.0).clamp(0.0, 1.0);
+        self.advantage = (-belief * self.log_slowness).exp() - 1.0;
     }
 }

@@ -9,7 +9,7 @@ use rhai::{AST, Dynamic, Engine, EvalAltResult, Module, OptimizationLevel, Scope
 
 use super::diagnose::describe;
 use super::lint::Outline;
-use super::{budget, sandbox};
+use super::{budget, limits, sandbox};
 use crate::config::Files;
 use crate::error::Diagnostic;
 
@@ -60,6 +60,9 @@ impl<'a> Compiler<'a> {
         self.engine.set_strict_variables(false).set_optimization_level(OptimizationLevel::None);
         let ast = self.engine.compile(text).map_err(|error| describe(file, &error.into()))?;
         let outline = Outline::of(file, &ast)?;
+        if outline.can_make_maps() {
+            limits::bound_map_keys(&mut self.engine);
+        }
         for import in &outline.imports {
             self.import(&import.path).map_err(|error| match error.position {
                 Some(_) => error,

@@ -1,12 +1,13 @@
 //! What a script is asked: one leg of one request, and the targets that could take it.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use foldhash::fast::FixedState;
 use parking_lot::Mutex;
 
+use super::verdict::Effects;
 use crate::clock::Seconds;
 use crate::config::Role;
 use crate::fleet::{Fleet, Match, Target};
@@ -31,6 +32,23 @@ pub struct RoutingRequest {
     pub too_long_for: Option<u32>,
 }
 
+/// What a script can read that lies in neither the request nor the fleet.
+#[derive(Clone, Default)]
+pub struct Conditions {
+    pub queue_length: usize,
+    /// By slot, the prefill of the requests ahead in the queue that wait for each target.
+    pub held_tokens: Option<Arc<Vec<f64>>>,
+    pub stated: Option<Arc<StatedFacts>>,
+}
+
+/// The facts that a policy's test case states, by name. They take the place of those that would be read.
+#[derive(Default)]
+pub struct StatedFacts {
+    pub request: BTreeMap<&'static str, f64>,
+    /// By slot.
+    pub targets: Vec<BTreeMap<&'static str, f64>>,
+}
+
 pub struct PickContext {
     pub routing: RoutingRequest,
     pub leg: Role,
@@ -42,27 +60,11 @@ pub struct PickContext {
     pub eligible: Arc<[u32]>,
     /// Those that could take the decode leg, if there is one.
     pub decoders: Option<Arc<[u32]>>,
-    pub effects: Effects,
-}
-
-/// What the script did on the way to its verdict.
-#[derive(Default)]
-pub struct Effects {
-    /// Set once it has asked the prefix index.
+    pub conditions: Conditions,
+    /// Set once the script has asked the prefix index.
     pub matched: OnceLock<Match>,
-    /// A hash of the headers and fields that it read. Requests that differ here may be bound for different targets.
-    pub traits: AtomicU64,
-    /// The session to bind to the chosen target.
-    pub sticky: Mutex<Option<u64>>,
-    /// The position that it last chose by a column, and that column.
-    pub choice: Mutex<Option<(u32, Arc<[f64]>)>>,
-}
-
-impl Effects {
-    /// The position that the script last chose by a column.
-    pub fn best_target(&self) -> Option<u32> {
-        self.choice.lock().as_ref().map(|(position, _)| *position)
-    }
+    /// Gathered while the script runs, and handed back with its verdict.
+    pub effects: Mutex<Effects>,
 }
 
 impl PickContext {
@@ -71,15 +73,12 @@ impl PickContext {
     }
 
     pub fn matched(&self) -> &Match {
-        self.effects.matched.get_or_init(|| {
-            let blocks = &self.request().prompt().blocks;
-            self.fleet.index.lock().find(blocks)
-        })
+        self.matched.get_or_init(|| self.fleet.find(self.request().prompt()))
     }
 
     pub fn note_trait(&self, value: impl Hash) {
-        let traits = self.effects.traits.load(Ordering::Relaxed);
-        self.effects.traits.store(FixedState::with_seed(traits).hash_one(value), Ordering::Relaxed);
+        let traits = &mut self.effects.lock().traits;
+        *traits = FixedState::with_seed(*traits).hash_one(value);
     }
 
     /// Hashes a script's key, alike on every gateway and apart for each tenant.

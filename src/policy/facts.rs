@@ -1,127 +1,168 @@
-//! The numbers that a script can read of a target. Each is also a column on `targets`.
+//! The numbers that a script can read of a request and of a target. An entry here is all that a fact needs in order to
+//! be in the script API, the editor definitions, the lint, `explain` and the cases of `test`.
 
 use std::sync::Arc;
 
-use super::PickContext;
-use crate::fleet::{Load, Loads, Target};
+use super::context::PickContext;
+use crate::fleet::{Facts, Target};
 
-pub struct Fact {
+pub struct Fact<Read> {
     pub name: &'static str,
     pub doc: &'static str,
-    /// Whether a single target gives it as an integer.
+    /// Whether a script gets it as an integer.
     pub whole: bool,
-    pub read: fn(&PickContext, &[Target]) -> Arc<[f64]>,
+    /// A script that names no such fact has no prompt read for it.
+    pub needs_prompt: bool,
+    read: Read,
 }
 
-/// A script that names none of these has no prompt read for it.
-pub const PROMPT_FACTS: &[&str] = &[
-    "tokens",
-    "shared_tokens",
-    "shared_uses",
-    "cached_tokens",
-    "uncached_tokens",
-    "queued_tokens",
-    "held_tokens",
-    "active_tokens",
+pub type RequestFact = Fact<fn(&PickContext) -> f64>;
+/// Each is also a column on `targets`.
+pub type TargetFact = Fact<fn(&PickContext, &[Target]) -> Arc<[f64]>>;
+
+impl<Read> Fact<Read> {
+    const fn count(name: &'static str, doc: &'static str, read: Read) -> Self {
+        Self { name, doc, whole: true, needs_prompt: false, read }
+    }
+
+    const fn float(name: &'static str, doc: &'static str, read: Read) -> Self {
+        Self { name, doc, whole: false, needs_prompt: false, read }
+    }
+
+    const fn of_prompts(name: &'static str, doc: &'static str, read: Read) -> Self {
+        Self { name, doc, whole: true, needs_prompt: true, read }
+    }
+}
+
+impl RequestFact {
+    pub fn read(&self, context: &PickContext) -> f64 {
+        let stated = context.conditions.stated.as_ref().and_then(|stated| stated.request.get(self.name));
+        stated.copied().unwrap_or_else(|| (self.read)(context))
+    }
+}
+
+impl TargetFact {
+    pub fn read(&self, context: &PickContext, targets: &[Target]) -> Arc<[f64]> {
+        let values = (self.read)(context, targets);
+        let Some(stated) = &context.conditions.stated else { return values };
+        let value = |(target, read): (&Target, &f64)| *stated.targets[target.slot].get(self.name).unwrap_or(read);
+        targets.iter().zip(&*values).map(value).collect()
+    }
+}
+
+pub static REQUEST_FACTS: &[RequestFact] = &[
+    Fact::count("attempt", "1, then 2 and up for retries.", |context| context.routing.attempt.into()),
+    Fact::of_prompts("tokens", "An estimate of the prompt's tokens.", |context| {
+        let tokens = context.request().prompt().tokens;
+        context.note_trait(tokens.checked_ilog2());
+        tokens.into()
+    }),
+    Fact::of_prompts("shared_tokens", "Leading tokens that many prompts share, such as a system prompt.", |context| {
+        context.matched().shared_tokens.into()
+    }),
+    Fact::of_prompts(
+        "shared_uses",
+        "Prompts that have used those since they last spread to another target.",
+        |context| context.matched().shared_uses.into(),
+    ),
+    Fact::count("waited_ms", "Milliseconds since it arrived.", |context| (context.now - context.routing.arrived) * 1e3),
+    Fact::count("waited_tokens", "Tokens that a target could have prefilled since it arrived.", |context| {
+        context.fleet.work_clock(context.now) - context.routing.arrival_tokens
+    }),
+    Fact::count(
+        "arrival_tokens",
+        "When it arrived, on a clock that counts the tokens a target could prefill.",
+        |context| context.routing.arrival_tokens,
+    ),
+    Fact::count("gap_tokens", "How long after the pool's previous request it arrived, on that clock.", |context| {
+        context.routing.gap_tokens.min(1e15)
+    }),
+    Fact::count("queue_length", "Requests in the pool's queue, itself included once it waits.", |context| {
+        context.conditions.queue_length as f64
+    }),
+    Fact::count("tenant_inflight", "Requests that the pool is serving for its tenant.", |context| {
+        context.request().tenant.as_ref().map_or(0, |tenant| context.fleet.tenant_inflight(tenant)).into()
+    }),
 ];
 
-pub static FACTS: &[Fact] = &[
-    Fact {
-        name: "rank",
-        doc: "The data-parallel rank by which clients name it.",
-        whole: true,
-        read: |_, targets| targets.iter().map(|target| target.rank() as f64).collect(),
-    },
-    Fact {
-        name: "weight",
-        doc: "Its worker's `weight` in the config.",
-        whole: false,
-        read: |_, targets| targets.iter().map(|target| target.worker.config.weight.unwrap_or(1.0)).collect(),
-    },
-    Fact {
-        name: "inflight",
-        doc: "Requests that it is serving, from this gateway or from elsewhere.",
-        whole: true,
-        read: inflight,
-    },
-    Fact {
-        name: "waiting",
-        doc: "Requests in its engine's own queue, at the last health check.",
-        whole: true,
-        read: |context, targets| loads(context, targets, |_, load| load.reading.waiting),
-    },
-    Fact {
-        name: "queued_tokens",
-        doc: "Prompt tokens that it has still to prefill.",
-        whole: true,
-        read: |context, targets| loads(context, targets, |loads, load| loads.queued_tokens(load, context.now)),
-    },
-    Fact {
-        name: "outside_tokens",
-        doc: "Prefill that its engine had queued for other clients than this gateway, at the last health check.",
-        whole: true,
-        read: |context, targets| loads(context, targets, |_, load| load.outside.tokens),
-    },
-    Fact {
-        name: "held_tokens",
-        doc: "Prefill of the requests ahead in the queue for which `min_by` or `max_by` last chose it.",
-        whole: true,
-        read: |context, targets| loads(context, targets, |_, load| load.held_tokens),
-    },
-    Fact {
-        name: "active_tokens",
-        doc: "Prompt tokens of the requests that it is serving for this gateway and its replicas.",
-        whole: true,
-        read: |context, targets| loads(context, targets, |_, load| load.active_tokens),
-    },
-    Fact {
-        name: "cached_tokens",
-        doc: "Leading tokens of this prompt that it should have cached.",
-        whole: true,
-        read: |context, targets| cached(context, targets, |cached| cached),
-    },
-    Fact {
-        name: "uncached_tokens",
-        doc: "Tokens of this prompt that it would have to prefill.",
-        whole: true,
-        read: |context, targets| {
-            let tokens = f64::from(context.request().prompt().tokens);
-            cached(context, targets, |cached| tokens - cached)
+pub static TARGET_FACTS: &[TargetFact] = &[
+    Fact::count("rank", "The data-parallel rank by which clients name it.", |_, targets| {
+        targets.iter().map(|target| target.rank() as f64).collect()
+    }),
+    Fact::float("weight", "Its worker's `weight` in the config.", |_, targets| {
+        targets.iter().map(|target| target.worker.config.weight.unwrap_or(1.0)).collect()
+    }),
+    Fact::float(
+        "speed",
+        "How quickly it answers: 1 as its pool does, 0.5 if it takes twice as long.",
+        |context, targets| load(context, targets, |facts| facts.speed()),
+    ),
+    Fact::count("inflight", "Requests that it is serving, from this gateway or from elsewhere.", inflight),
+    Fact::count("waiting", "Requests in its engine's own queue, at the last health check.", |context, targets| {
+        load(context, targets, |facts| facts.reading().waiting)
+    }),
+    Fact::of_prompts("backlog_tokens", "Prompt tokens that it has still to prefill.", |context, targets| {
+        load(context, targets, |facts| facts.backlog_tokens())
+    }),
+    Fact::of_prompts(
+        "queued_tokens",
+        "Those that it is known not to need in order to stay busy.",
+        |context, targets| load(context, targets, |facts| facts.queued_tokens()),
+    ),
+    Fact::count(
+        "outside_tokens",
+        "Prefill that its engine had queued for other clients than this gateway, at the last health check.",
+        |context, targets| load(context, targets, |facts| facts.outside_tokens()),
+    ),
+    Fact::of_prompts(
+        "held_tokens",
+        "Prefill of the requests ahead in the queue for which `min_by` or `max_by` last chose it.",
+        |context, targets| {
+            let held = context.conditions.held_tokens.as_deref().map_or(&[][..], Vec::as_slice);
+            targets.iter().map(|target| held.get(target.slot).copied().unwrap_or(0.0)).collect()
         },
-    },
-    Fact {
-        name: "kv_tokens",
-        doc: "Tokens that its KV cache holds.",
-        whole: true,
-        read: |_, targets| targets.iter().map(|target| target.worker.kv_tokens as f64).collect(),
-    },
-    Fact {
-        name: "kv_usage",
-        doc: "The part of its KV cache in use, from 0 to 1, at the last health check.",
-        whole: false,
-        read: |context, targets| loads(context, targets, |_, load| load.reading.kv_usage),
-    },
-    Fact {
-        name: "prefill_rate",
-        doc: "Prompt tokens that it prefills in a second, as learned from its answers.",
-        whole: false,
-        read: |context, targets| loads(context, targets, Loads::rate),
-    },
-    Fact {
-        name: "turn",
-        doc: "This gateway's place among its replicas for it, from 0 to 2. Always 0 without replicas.",
-        whole: true,
-        read: |context, targets| loads(context, targets, |_, load| load.turn.into()),
-    },
+    ),
+    Fact::of_prompts(
+        "active_tokens",
+        "Prompt tokens of the requests that it is serving for this gateway and its replicas.",
+        |context, targets| load(context, targets, |facts| facts.active_tokens()),
+    ),
+    Fact::of_prompts(
+        "cached_tokens",
+        "Leading tokens of this prompt that it should have cached.",
+        |context, targets| cached(context, targets, |cached| cached),
+    ),
+    Fact::of_prompts("uncached_tokens", "Tokens of this prompt that it would have to prefill.", |context, targets| {
+        let tokens = f64::from(context.request().prompt().tokens);
+        cached(context, targets, |cached| tokens - cached)
+    }),
+    Fact::count("kv_tokens", "Tokens that its KV cache holds.", |_, targets| {
+        targets.iter().map(|target| target.worker.kv_tokens as f64).collect()
+    }),
+    Fact::float(
+        "kv_usage",
+        "The part of its KV cache in use, from 0 to 1, at the last health check.",
+        |context, targets| load(context, targets, |facts| facts.reading().kv_usage),
+    ),
+    Fact::float("prefill_rate", "Prompt tokens that it prefills in a second, as learned.", |context, targets| {
+        load(context, targets, |facts| facts.prefill_rate())
+    }),
+    Fact::count("turn", "This gateway's place among its replicas for it, from 0 to 2.", |context, targets| {
+        load(context, targets, |facts| facts.turn().into())
+    }),
 ];
+
+pub fn needs_prompt(name: &str) -> bool {
+    REQUEST_FACTS.iter().any(|fact| fact.needs_prompt && fact.name == name)
+        || TARGET_FACTS.iter().any(|fact| fact.needs_prompt && fact.name == name)
+}
 
 pub fn inflight(context: &PickContext, targets: &[Target]) -> Arc<[f64]> {
-    loads(context, targets, |_, load| load.requests())
+    load(context, targets, |facts| facts.requests())
 }
 
-fn loads(context: &PickContext, targets: &[Target], read: impl Fn(&Loads, &Load) -> f64) -> Arc<[f64]> {
-    let loads = context.fleet.loads.lock();
-    targets.iter().map(|target| read(&loads, &loads.slots[target.slot])).collect()
+fn load(context: &PickContext, targets: &[Target], read: impl Fn(Facts) -> f64) -> Arc<[f64]> {
+    context.fleet.column(targets, context.now, read)
 }
 
 fn cached(context: &PickContext, targets: &[Target], read: impl Fn(f64) -> f64) -> Arc<[f64]> {

@@ -21,6 +21,7 @@ pub struct Outline {
     /// Its functions, with their numbers of parameters, and the keys of its maps.
     defined: BTreeSet<(String, usize)>,
     map_keys: BTreeSet<String>,
+    has_map_literal: bool,
     computed_import: Option<Position>,
 }
 
@@ -69,6 +70,12 @@ static KNOWN: LazyLock<Known> = LazyLock::new(|| {
     known
 });
 
+impl Call {
+    fn reads_json(&self) -> bool {
+        matches!(self.name.as_str(), "field" | "parse_json")
+    }
+}
+
 impl Outline {
     pub fn of(file: &str, ast: &AST) -> Result<Self, Diagnostic> {
         let mut outline = Self { file: file.into(), ..Self::default() };
@@ -80,7 +87,11 @@ impl Outline {
         }
     }
 
-    /// Says whether to go on.
+    pub fn can_make_maps(&self) -> bool {
+        self.has_map_literal || self.calls.iter().any(Call::reads_json)
+    }
+
+    /// True lets the walk go on.
     fn visit(&mut self, path: &[ASTNode]) -> bool {
         match path.last() {
             Some(ASTNode::Stmt(Stmt::Import(import, position))) => match &import.0 {
@@ -116,7 +127,10 @@ impl Outline {
         match expr {
             Expr::FnCall(call, position) => self.note_call(call, 0, *position),
             Expr::MethodCall(call, position) => self.note_call(call, 1, *position),
-            Expr::Map(map, _) => self.map_keys.extend(map.1.keys().map(ToString::to_string)),
+            Expr::Map(map, _) => {
+                self.has_map_literal = true;
+                self.map_keys.extend(map.1.keys().map(ToString::to_string));
+            }
             Expr::Property(property, position) => {
                 self.properties.push(Property { name: property.2.to_string(), owner: None, position: *position });
             }
@@ -150,9 +164,8 @@ impl Outline {
 pub fn check(outlines: &[Outline], typed: &BTreeMap<String, &str>, has_map_params: bool) -> Result<(), Diagnostic> {
     let defined: BTreeSet<_> = outlines.iter().flat_map(|outline| &outline.defined).collect();
     let is_map_key = |name: &str| outlines.iter().any(|outline| outline.map_keys.contains(name));
-    let reads_json = |call: &Call| matches!(call.name.as_str(), "field" | "parse_json");
     // Maps from outside the script can have any key, so there only a near miss counts.
-    let has_foreign_maps = has_map_params || outlines.iter().any(|outline| outline.calls.iter().any(reads_json));
+    let has_foreign_maps = has_map_params || outlines.iter().any(|outline| outline.calls.iter().any(Call::reads_json));
 
     for outline in outlines {
         for Property { name, owner, position } in &outline.properties {

@@ -7,10 +7,9 @@ use rhai::{Dynamic, Engine, EvalAltResult, FuncRegistration, INT, ImmutableStrin
 
 use super::api::API;
 use super::budget;
+use super::limits::{self, MAX_STRING};
 use crate::error::excerpt;
 use crate::throttle::throttled;
-
-pub const MAX_STRING: usize = 64 * 1024;
 
 pub fn engine() -> Engine {
     static STANDARD: LazyLock<[Arc<Module>; 2]> =
@@ -19,15 +18,7 @@ pub fn engine() -> Engine {
     for module in STANDARD.iter().chain([&*API]) {
         engine.register_global_module(module.clone());
     }
-    // Every limit is explicit, as Rhai's defaults differ between debug and release builds.
-    engine
-        // 12 for the script, and 2 on the way to its hook.
-        .set_max_call_levels(14)
-        .set_max_expr_depths(64, 64)
-        .set_max_variables(256)
-        .set_max_string_size(MAX_STRING)
-        .set_max_array_size(16_384)
-        .set_max_map_size(1024)
+    limits::apply(&mut engine)
         // The interner is a lock that sleeps for 10 ms when contended.
         .set_max_strings_interned(0)
         .disable_symbol("eval")
@@ -36,11 +27,6 @@ pub fn engine() -> Engine {
         .on_debug(|text, _, position| throttled!(info, "script, {position}: {:?}", excerpt(text)))
         .on_progress(|_| (!budget::spend()).then_some(Dynamic::UNIT));
     engine
-}
-
-pub fn can_hold(value: &Dynamic) -> bool {
-    static LIMITS: LazyLock<Engine> = LazyLock::new(engine);
-    LIMITS.ensure_data_size_within_limits(value).is_ok()
 }
 
 /// Standard functions that could outrun the budget within one operation.

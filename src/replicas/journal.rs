@@ -1,4 +1,4 @@
-//! What this gateway has done and not yet told. It takes deeds at any rate, with or without a store, in bounded room.
+//! What this gateway has done and not yet told. It takes events at any rate, with or without a store, in bounded room.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -9,14 +9,14 @@ use super::message::{Change, Delta, GatewayId, Memory, Opening, Subject, encode}
 use crate::clock::Seconds;
 use crate::fleet::{Claim, FleetEvent, Target};
 
-/// Past this many, a census takes their place.
+/// Past this many, a full sync takes their place.
 const MAX_CHANGES: usize = 16_384;
 /// Past this, the oldest are forgotten.
 const MAX_MEMORY_BYTES: usize = 32 << 20;
 const MEMORIES_PER_WRITE: usize = 512;
 /// A million tokens.
 const MAX_BLOCKS: usize = 4096;
-/// A census can be large, and takes a moment to come.
+/// A full sync can be large, and takes a moment to come.
 const ASK_EVERY: Seconds = 0.25;
 
 pub struct Journal {
@@ -45,21 +45,23 @@ impl Journal {
 
     pub fn note(&self, event: FleetEvent) {
         match event {
-            FleetEvent::Opened(lease, claim, sent) => self.pending.lock().opened(lease, claim, sent),
-            FleetEvent::Answered(lease) => self.pending.lock().answered(lease),
-            FleetEvent::Completed(lease, output) => self.pending.lock().ended(lease, Change::Completed(lease, output)),
-            FleetEvent::Closed(lease) => self.pending.lock().ended(lease, Change::Closed(lease)),
-            FleetEvent::Placed(_, prompt) if prompt.blocks.is_empty() => return,
-            FleetEvent::Retracted(_, []) => return,
-            FleetEvent::Placed(target, prompt) => {
+            FleetEvent::Opened { lease, claim, sent } => self.pending.lock().opened(lease, claim, sent),
+            FleetEvent::Answered { lease } => self.pending.lock().answered(lease),
+            FleetEvent::Completed { lease, output_tokens: output } => {
+                self.pending.lock().ended(lease, Change::Completed(lease, output))
+            }
+            FleetEvent::Closed { lease } => self.pending.lock().ended(lease, Change::Closed(lease)),
+            FleetEvent::Placed { prompt, .. } if prompt.blocks.is_empty() => return,
+            FleetEvent::Retracted { blocks: [], .. } => return,
+            FleetEvent::Placed { target, prompt } => {
                 let blocks = prompt.blocks.iter().take(MAX_BLOCKS).map(|block| (block.hash, block.end));
                 self.remember(target, Subject::Prompt(prompt.tokens, blocks.collect()));
             }
-            FleetEvent::Retracted(target, blocks) => {
+            FleetEvent::Retracted { target, blocks } => {
                 let hashes = blocks.iter().take(MAX_BLOCKS).map(|block| block.hash);
                 self.remember(target, Subject::Retraction(hashes.collect()));
             }
-            FleetEvent::Bound(target, session) => self.remember(target, Subject::Session(session)),
+            FleetEvent::Bound { target, session } => self.remember(target, Subject::Session(session)),
         }
         self.has_news.notify_one();
     }
@@ -80,7 +82,7 @@ impl Journal {
         self.has_news.notify_one();
     }
 
-    /// The next bulletin, and the memories to go with it.
+    /// The next delta, and the memories to go with it.
     pub fn take(&self, now: Seconds) -> (Delta, Vec<Vec<u8>>) {
         let pending = &mut *self.pending.lock();
         let memories = Vec::from_iter(pending.memories.drain(..pending.memories.len().min(MEMORIES_PER_WRITE)));
@@ -139,7 +141,7 @@ impl Pending {
         }
     }
 
-    /// The skipped number makes everyone go by the census.
+    /// The skipped number makes everyone go by the full sync.
     fn drop_changes(&mut self) {
         (self.changes, self.number, self.owes_full_sync) = (Vec::new(), self.number + 1, true);
     }

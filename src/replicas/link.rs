@@ -1,4 +1,4 @@
-//! One pool's connection to the store, where it has two streams: a short one of bulletins, and a long one of memories
+//! One pool's connection to the store, where it has two streams: a short one of deltas, and a long one of memories
 //! that a newcomer reads from its start.
 
 use std::convert::Infallible;
@@ -13,11 +13,12 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Store;
 use super::journal::Journal;
 use super::message::{Delta, VERSION, encode};
 use super::peers::Peers;
-use crate::clock;
+use super::store::Store;
+use crate::clock::{self, Seconds};
+use crate::fleet::Fleet;
 use crate::scheduler::Pool;
 use crate::throttle::throttled;
 
@@ -25,11 +26,14 @@ use crate::throttle::throttled;
 const BEAT: Duration = Duration::from_millis(500);
 const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_WAIT: Duration = Duration::from_secs(10);
-/// A reader that falls further behind asks for a census.
+/// A reader that falls further behind asks for a full sync.
 const DELTAS_KEPT: usize = 4096;
 const ENTRIES_PER_READ: usize = 256;
 /// The streams of a pool that nobody serves any more go after this many seconds.
 const ABANDONED_AFTER: i64 = 3600;
+/// Bounds on the time that a gateway allows for the others' choices to reach it.
+const MIN_LAG: Seconds = 0.002;
+const MAX_LAG: Seconds = 0.010;
 const FIELD: &str = "m";
 
 pub struct Link {
@@ -78,15 +82,17 @@ impl Link {
             *last_memory = "0-0".into();
         }
         self.journal.start_over();
+        let fleet = pool.borrow().state.fleet.clone();
         tokio::select! {
-            failure = self.write(writer) => failure,
+            failure = self.write(writer, &fleet) => failure,
             failure = self.read(reader, pool, start, last_memory) => failure,
         }
     }
 
     /// Sends news at once. What comes while a write is under way goes together in the next.
-    async fn write(&self, mut store: MultiplexedConnection) -> RedisResult<Infallible> {
+    async fn write(&self, mut store: MultiplexedConnection, fleet: &Fleet) -> RedisResult<Infallible> {
         let mut renew_at = 0.0;
+        let mut round_trip = 0.0;
         loop {
             let (now, mut commands) = (clock::now(), redis::pipe());
             let (delta, memories) = self.journal.take(now);
@@ -99,6 +105,9 @@ impl Link {
                 renew_at = now + BEAT.as_secs_f64();
             }
             commands.exec_async(&mut store).await?;
+            round_trip += ((clock::now() - now).min(MAX_LAG) - round_trip) / 16.0;
+            // News takes a write, the others' read, and at worst the write before it.
+            fleet.set_replica_lag((2.0 * round_trip).clamp(MIN_LAG, MAX_LAG));
             _ = timeout(BEAT, self.journal.has_news.notified()).await;
         }
     }

@@ -14,7 +14,7 @@ pub const VERSION: u32 = 2;
 /// Drawn anew by each process.
 pub type GatewayId = u64;
 
-/// The changes in a gateway's load since its last bulletin. An empty one says that it is alive.
+/// The changes in a gateway's load since its last delta. An empty one says that it is alive.
 #[derive(Serialize, Deserialize)]
 pub struct Delta {
     pub from: GatewayId,

@@ -7,41 +7,21 @@ mod journal;
 mod link;
 mod message;
 mod peers;
+mod store;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
-use redis::IntoConnectionInfo;
-use redis::io::tcp::TcpSettings;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use store::Store;
+
 use self::journal::Journal;
 use self::link::Link;
-use crate::config::{self, Files};
 use crate::scheduler::Pool;
-
-/// The `[replicas]` table, with its secret read.
-#[derive(Clone, PartialEq)]
-pub struct Store {
-    url: String,
-    stated: config::Replicas,
-}
-
-impl Store {
-    pub fn read(stated: &config::Replicas, files: &mut Files) -> Result<Self, String> {
-        let store = Self { url: stated.store.read_one(files)?, stated: stated.clone() };
-        store.client().map_err(|error| format!("expected redis://[user:password@]host:port ({error})"))?;
-        Ok(store)
-    }
-
-    fn client(&self) -> redis::RedisResult<redis::Client> {
-        let promptly = TcpSettings::default().set_nodelay(true);
-        redis::Client::open(self.url.as_str().into_connection_info()?.set_tcp_settings(promptly))
-    }
-}
 
 /// The pools that are being shared, by name.
 #[derive(Default)]
@@ -78,7 +58,7 @@ impl Sharing {
     fn start(store: &Store, pool: &Arc<Pool>) -> Self {
         let journal = Arc::new(Journal::new());
         let observer = journal.clone();
-        pool.state.fleet.observer.store(Some(Arc::new(Box::new(move |event| observer.note(event)))));
+        pool.state.fleet.observe(Some(Box::new(move |event| observer.note(event))));
         let (pool, gateways) = (watch::Sender::new(pool.clone()), Arc::<AtomicUsize>::default());
         let link = Link::new(store.clone(), &pool.borrow().name, journal, gateways.clone());
         let _task = AbortOnDropHandle::new(tokio::spawn(link.run(pool.subscribe())));
@@ -88,6 +68,6 @@ impl Sharing {
 
 impl Drop for Sharing {
     fn drop(&mut self) {
-        self.pool.borrow().state.fleet.observer.store(None);
+        self.pool.borrow().state.fleet.observe(None);
     }
 }

@@ -12,7 +12,7 @@ use crate::scheduler::Pool;
 
 /// A gateway that is silent for this long is taken for dead.
 const EXPIRY: Seconds = 3.0;
-/// Later turns are shared, since a script makes a request wait for its turn.
+/// Later turns are shared, since a request has to wait for its turn.
 const LAST_TURN: usize = 2;
 const ALONE: (usize, usize) = (0, 1);
 
@@ -55,7 +55,7 @@ impl Peers {
         self.peers.len() + 1
     }
 
-    /// Says whether the sender's load is known now. If not, that takes a census.
+    /// True if the sender's load is known now. If not, that takes a full sync.
     pub fn hear(&mut self, delta: Delta, now: Seconds) -> bool {
         let followed = self.peers.remove(&delta.from).filter(|peer| peer.last_number + 1 == delta.number);
         let (mut peer, changes) = match (followed, delta.full_sync) {
@@ -79,17 +79,14 @@ impl Peers {
         let (fleet, Some(target)) = (&self.known.fleet, self.known.targets.get(&memory.target)) else { return };
         match memory.of {
             // Our own too: where two gateways bind a session at once, all end up with the one that was stored last.
-            Subject::Session(session) => _ = fleet.sticky.lock().put(session, target.id),
+            Subject::Session(session) => fleet.mirror_binding(session, target),
             _ if memory.from == self.own_id => {}
             Subject::Prompt(_, blocks) if !blocks.is_sorted_by_key(|(_, end)| end) => {}
             Subject::Prompt(tokens, blocks) => {
                 let blocks = Vec::from_iter(blocks.into_iter().map(|(hash, end)| Block { hash, end }));
-                fleet.place(target, &Prompt { tokens, blocks });
+                fleet.mirror_placement(target, &Prompt { tokens, blocks });
             }
-            Subject::Retraction(hashes) => {
-                let mut index = fleet.index.lock();
-                hashes.into_iter().for_each(|hash| index.remove(target.slot, hash));
-            }
+            Subject::Retraction(hashes) => fleet.retract(target, hashes.into_iter()),
         }
     }
 }
@@ -107,10 +104,8 @@ impl Known {
         }
         let mut targets = Vec::from_iter(self.targets.values());
         targets.sort_by_key(|target| (target.worker.role as u8, target.id));
-        let mut loads = self.fleet.loads.lock();
-        (place..)
-            .zip(targets)
-            .for_each(|(turn, target)| loads.slots[target.slot].turn = (turn % gateways).min(LAST_TURN) as u32);
+        let turns = (place..).map(|turn| (turn % gateways).min(LAST_TURN) as u32);
+        self.fleet.set_turns(targets.into_iter().zip(turns));
     }
 
     fn mirror(&self, opening: Opening, now: Seconds) -> Option<(u64, Lease)> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Pool, by_model};
+use super::pool::{Pool, by_model};
 use crate::clock::Seconds;
 use crate::config::Role;
 use crate::engine::plan;
@@ -12,10 +12,17 @@ use crate::policy::RoutingRequest;
 use crate::request::Request;
 
 /// The positions of the targets that may take each leg. Neither list is empty.
-pub struct Legs {
+pub struct Candidates {
     pub prefill: Option<Arc<[u32]>>,
     pub main: Arc<[u32]>,
     pub main_role: Role,
+}
+
+/// Whether to leave out the targets for which the prompt seems too long.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fit {
+    Estimated,
+    Any,
 }
 
 pub enum Shortage {
@@ -25,14 +32,19 @@ pub enum Shortage {
 }
 
 impl Pool {
-    pub(super) fn legs(&self, routing: &RoutingRequest, now: Seconds) -> Result<Legs, Shortage> {
+    pub(super) fn candidates(&self, routing: &RoutingRequest, fit: Fit, now: Seconds) -> Result<Candidates, Shortage> {
         let request = &*routing.request;
-        let alone = |role| Ok(Legs { prefill: None, main: self.eligible(routing, role, now)?, main_role: role });
+        let alone =
+            |role| Ok(Candidates { prefill: None, main: self.eligible(routing, role, fit, now)?, main_role: role });
         let Some(engine) = self.disaggregated else { return alone(Role::Regular) };
         let has_regular = || self.workers.iter().any(|worker| worker.role == Role::Regular);
         if plan::can_split(engine, self.connector, request) {
-            let pair = self.eligible(routing, Role::Decode, now).and_then(|main| {
-                Ok(Legs { prefill: Some(self.eligible(routing, Role::Prefill, now)?), main, main_role: Role::Decode })
+            let pair = self.eligible(routing, Role::Decode, fit, now).and_then(|main| {
+                Ok(Candidates {
+                    prefill: Some(self.eligible(routing, Role::Prefill, fit, now)?),
+                    main,
+                    main_role: Role::Decode,
+                })
             });
             pair.or_else(|shortage| if has_regular() { alone(Role::Regular).or(Err(shortage)) } else { Err(shortage) })
         } else if plan::decodes_alone(engine) || !request.route.generates() {
@@ -45,14 +57,14 @@ impl Pool {
         }
     }
 
-    fn eligible(&self, routing: &RoutingRequest, role: Role, now: Seconds) -> Result<Arc<[u32]>, Shortage> {
+    fn eligible(&self, routing: &RoutingRequest, role: Role, fit: Fit, now: Seconds) -> Result<Arc<[u32]>, Shortage> {
         let request = &*routing.request;
         let serving = request.model.as_ref().and_then(|model| by_model(&self.serving, model));
         let mut serving = serving.map(|positions| positions.iter().copied().peekable());
         // The client's rank and a stored response are both on the decode side.
         let (rank, worker) =
             if role == Role::Prefill { (None, None) } else { (request.rank, routing.worker.as_deref()) };
-        let mut fits = |position: usize, target: &Target| {
+        let mut is_able = |position: usize, target: &Target| {
             // A worker that names no model may serve any.
             (serving.as_mut().is_none_or(|rest| rest.next_if_eq(&position).is_some())
                 || target.worker.models.is_empty())
@@ -60,25 +72,18 @@ impl Pool {
                 && target.worker.status == Status::Up
                 && worker.map_or(!target.worker.config.drain, |url| target.worker.url() == url)
                 && rank.is_none_or(|rank| target.rank() == rank)
-                && routing.too_long_for.is_none_or(|short| target.worker.context_tokens > Some(short))
+                && routing.too_long_for.is_none_or(|short| target.worker.context_tokens.is_none_or(|own| own > short))
                 && !routing.tried.contains(&target.id)
         };
 
-        // Targets that are set aside still beat having none, unless the client insists on one.
-        let mut best = if rank.is_some() { OutlierState::HalfOpen } else { OutlierState::Ejected };
-        let mut positions = Vec::with_capacity(self.targets.len());
-        let loads = self.state.fleet.loads.lock();
-        for (position, target) in self.targets.iter().enumerate().filter(|(position, target)| fits(*position, target)) {
-            let outlier_state = loads.slots[target.slot].outlier_state(now);
-            if outlier_state < best {
-                best = outlier_state;
-                positions.clear();
-            }
-            if outlier_state == best {
-                positions.push(position as u32);
-            }
-        }
-        drop(loads);
+        let candidates = (0..).zip(&*self.targets).filter(|(position, target)| is_able(*position as usize, target));
+        // Targets that are ejected still beat having none, unless the client insists on one.
+        let worst = if rank.is_some() { OutlierState::HalfOpen } else { OutlierState::Ejected };
+        let positions = if self.contexts_differ && fit == Fit::Estimated {
+            self.state.fleet.healthiest(long_enough(candidates.collect(), request), worst, now)
+        } else {
+            self.state.fleet.healthiest(candidates, worst, now)
+        };
         if positions.is_empty() { Err(self.shortage(request, role, rank)) } else { Ok(positions.into()) }
     }
 
@@ -105,4 +110,13 @@ impl Pool {
         };
         Shortage::Refused(Refusal::unavailable("no_worker", message))
     }
+}
+
+/// The candidates whose context should hold the request, or else those with the longest.
+fn long_enough<'a>(candidates: Vec<(u32, &'a Target)>, request: &Request) -> impl Iterator<Item = (u32, &'a Target)> {
+    let context = |target: &Target| target.worker.context_tokens.map_or(f64::INFINITY, f64::from);
+    let prompt = f64::from(request.rough_tokens()) / request.batch_size.unwrap_or(1).max(1) as f64;
+    let longest = candidates.iter().map(|(_, target)| context(target)).fold(0.0, f64::max);
+    let needed = (prompt + request.max_tokens().unwrap_or(0.0)).min(longest);
+    candidates.into_iter().filter(move |(_, target)| context(target) >= needed)
 }

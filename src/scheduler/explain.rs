@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Pool;
 use super::decide::PickResult;
 use super::eligible::Shortage;
+use super::pool::Pool;
 use crate::clock::Seconds;
-use crate::policy::{FACTS, RoutingRequest, Verdict};
+use crate::policy::{Conditions, RoutingRequest, TARGET_FACTS, Verdict};
 
 #[derive(Serialize, Deserialize)]
 pub struct Explanation {
@@ -38,8 +38,11 @@ pub struct Candidate {
 
 impl Pool {
     pub fn explain(&self, routing: &RoutingRequest, now: Seconds) -> Explanation {
-        let (legs, refusal) = match self.consult(routing, now) {
-            Ok((prefill, last)) => (prefill.iter().chain([&last]).map(PickResult::explain).collect(), None),
+        let queue_length = self.state.waiting();
+        let held_tokens = self.state.queue.held_tokens().filter(|_| queue_length > 0);
+        let conditions = Conditions { queue_length, held_tokens, stated: None };
+        let (legs, refusal) = match self.consult(routing, &conditions, now) {
+            Ok(picks) => (picks.iter().map(PickResult::explain).collect(), None),
             Err(Shortage::Probing) => (Vec::new(), Some("It would wait for a new worker's first check.".into())),
             Err(Shortage::Refused(refusal)) => (Vec::new(), Some(format!("{}: {}", refusal.status, refusal.message))),
         };
@@ -51,8 +54,8 @@ impl Pool {
 impl PickResult {
     fn explain(&self) -> LegExplanation {
         let context = &self.context;
-        let scores = context.effects.choice.lock().clone().map(|(_, scores)| scores);
-        let columns: Vec<_> = FACTS.iter().map(|fact| (fact, (fact.read)(context, &context.targets))).collect();
+        let scores = self.effects.choice.as_ref().map(|choice| &choice.scores);
+        let columns: Vec<_> = TARGET_FACTS.iter().map(|fact| (fact, fact.read(context, &context.targets))).collect();
         let candidate = |position: &u32| {
             let at = *position as usize;
             let facts = columns.iter().map(|(fact, values)| {
@@ -61,7 +64,7 @@ impl PickResult {
             Candidate {
                 url: context.targets[at].worker.url().into(),
                 chosen: self.position() == Some(*position),
-                score: scores.as_ref().map(|scores| scores[at]),
+                score: scores.map(|scores| scores[at]),
                 facts: facts.collect(),
             }
         };

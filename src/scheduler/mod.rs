@@ -3,138 +3,15 @@
 //! Nothing here reads a clock or a socket, so `serve`, `replay`, `test` and `explain` all run this same code.
 
 mod decide;
+mod decision;
 mod eligible;
 mod explain;
+mod pool;
 mod queue;
 mod trial;
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-
-use parking_lot::Mutex;
-
-pub use decide::{Decision, Hold, Placement};
+pub use decision::{Decision, Hold, Outcome, Placement};
 pub use explain::{Candidate, Explanation, LegExplanation};
-pub use queue::{Outcome, Ticket};
+pub use pool::{Pool, PoolState, ScriptErrors, by_model};
+pub use queue::{Driver, Pause, Ticket, Wake};
 pub use trial::try_out;
-
-use crate::clock::Seconds;
-use crate::config::{Config, Connector, Engine, Limits, OnError, PoolConfig, Role};
-use crate::error::Diagnostic;
-use crate::fleet::{Fleet, Status, Target, Worker};
-use crate::policy::{Policy, RoutingRequest};
-use crate::request::Request;
-
-/// One version of a pool. A reload or a change in a worker's health makes a new one around the same state.
-pub struct Pool {
-    pub name: Arc<str>,
-    pub policy: Arc<Policy>,
-    pub workers: Vec<Arc<Worker>>,
-    /// Every rank of every worker, in the file's order.
-    pub targets: Arc<[Target]>,
-    pub connector: Connector,
-    /// The engine, if prefill and decode are apart.
-    pub disaggregated: Option<Engine>,
-    pub state: PoolState,
-    on_error: OnError,
-    limits: Limits,
-    max_wait: Seconds,
-    /// Where each worker's ranks start among the targets, by URL.
-    first_targets: HashMap<String, usize>,
-    /// For each model that some worker reports, the positions of those workers' targets.
-    serving: HashMap<String, Vec<usize>, foldhash::fast::RandomState>,
-}
-
-/// What outlives a reload.
-#[derive(Clone, Default)]
-pub struct PoolState {
-    pub fleet: Arc<Fleet>,
-    pub script_errors: Arc<ScriptErrors>,
-    queue: Arc<Mutex<queue::Queue>>,
-}
-
-#[derive(Default)]
-pub struct ScriptErrors {
-    pub count: AtomicU64,
-    pub last: Mutex<Option<Diagnostic>>,
-}
-
-impl Pool {
-    pub fn new(
-        name: &str,
-        (config, stated): (&Config, &PoolConfig),
-        policy: Arc<Policy>,
-        workers: Vec<Arc<Worker>>,
-        state: PoolState,
-    ) -> Arc<Self> {
-        let targets = state.fleet.enrol(&workers, &config.limits);
-        let mut serving: HashMap<_, Vec<_>, _> = HashMap::default();
-        let mut first_targets = HashMap::new();
-        for (position, target) in targets.iter().enumerate() {
-            if target.local == 0 {
-                first_targets.insert(target.worker.url().to_owned(), position);
-            }
-            for model in &target.worker.models {
-                let positions = serving.entry(model.id.clone()).or_default();
-                positions.extend((positions.last() != Some(&position)).then_some(position));
-            }
-        }
-        let has_rules = policy.may_forbid()
-            || !config.tenants.is_empty()
-            || workers.iter().any(|worker| !worker.config.labels.is_empty());
-        let halves = workers.iter().filter(|worker| worker.role != Role::Regular);
-        let is_vllm = halves.clone().any(|worker| worker.engine == Engine::Vllm);
-        Arc::new(Self {
-            name: name.into(),
-            connector: stated.connector.unwrap_or_default(),
-            disaggregated: (halves.count() > 0).then_some(if is_vllm { Engine::Vllm } else { Engine::Sglang }),
-            on_error: stated.on_error.unwrap_or(if has_rules { OnError::Reject } else { OnError::LeastLoaded }),
-            limits: config.limits.clone(),
-            max_wait: config.timeouts.queue.as_seconds(),
-            policy,
-            workers,
-            targets,
-            state,
-            first_targets,
-            serving,
-        })
-    }
-
-    pub fn routing(&self, request: Arc<Request>, now: Seconds) -> RoutingRequest {
-        let loads = &mut self.state.fleet.loads.lock();
-        let arrival_tokens = loads.work_clock(now);
-        let gap_tokens = loads.last_arrival.map_or(f64::INFINITY, |last| arrival_tokens - last);
-        RoutingRequest {
-            request,
-            arrived: now,
-            arrival_tokens,
-            gap_tokens,
-            attempt: 1,
-            tried: Vec::new(),
-            worker: None,
-            too_long_for: None,
-        }
-    }
-
-    /// The ranks of one worker, or none if it is not in the pool.
-    pub fn targets_of(&self, url: &str) -> &[Target] {
-        let ranks = |first: &usize| &self.targets[*first..][..self.targets[*first].worker.dp_size.into()];
-        self.first_targets.get(url).map_or(&[], ranks)
-    }
-
-    /// Whether it has a worker up, or a whole pair.
-    pub fn can_serve(&self) -> bool {
-        let has = |role| self.workers.iter().any(|worker| worker.role == role && worker.takes_work());
-        has(Role::Regular) || (has(Role::Prefill) && has(Role::Decode))
-    }
-
-    pub fn is_probing(&self) -> bool {
-        self.workers.iter().any(|worker| worker.status == Status::Probing)
-    }
-}
-
-/// Looks a model up by its name, or as SGLang's `base:adapter` by its base.
-pub fn by_model<'a, T, S: std::hash::BuildHasher>(table: &'a HashMap<String, T, S>, model: &str) -> Option<&'a T> {
-    table.get(model).or_else(|| table.get(model.rsplit_once(':')?.0))
-}

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::{Value, json};
 
-use super::{Pool, PoolState};
+use super::pool::{Pool, PoolState};
 use crate::config::{Config, Engine, PoolConfig, Role, WorkerConfig};
 use crate::error::Diagnostic;
 use crate::fleet::{Target, Worker};
-use crate::policy::Policy;
+use crate::policy::{Conditions, Policy};
 use crate::request::{RANK_HEADER, Request, route};
 
 /// Fails only if the script fails on every sample, since it may rightly count on what the real clients send and on
@@ -23,8 +23,8 @@ pub fn try_out(policy: &Arc<Policy>, config: &Config, stated: &PoolConfig) -> Re
         let pool = Pool::new("trial", (config, stated), policy.clone(), workers(stated, *roles), PoolState::default());
         for filler in [None, Some(json!(1)), Some(json!("1"))] {
             let routing = pool.routing(Arc::new(sample(&pool, config, filler)), 0.0);
-            let Ok((prefill, last)) = pool.consult(&routing, 0.0) else { continue };
-            match prefill.and_then(|picked| picked.error).or(last.error) {
+            let Ok(picks) = pool.consult(&routing, &Conditions::default(), 0.0) else { continue };
+            match picks.iter().find_map(|picked| picked.error.clone()) {
                 Some(error) => _ = first_error.get_or_insert(error),
                 None => return Ok(()),
             }

@@ -17,7 +17,8 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc, watch};
 
-use super::rank::{Hardware, Rank, Task};
+use super::hardware::Hardware;
+use super::rank::{Rank, Task};
 use crate::error::Refusal;
 use crate::request::{Kind, Request, Route};
 

@@ -2,12 +2,19 @@
 
 pub mod cases;
 mod figures;
+mod hardware;
+mod layout;
 pub mod live;
+mod memory;
 pub mod plot;
 mod rank;
 pub mod replay;
+mod stage;
 pub mod trace;
 pub mod traffic;
+mod workload;
 
 pub use figures::Figures;
-pub use rank::Hardware;
+pub use hardware::Hardware;
+pub use layout::Layout;
+pub use workload::{Arrival, Workload};

@@ -1,6 +1,6 @@
 //! Latency against load, as an SVG: a panel for each measure, with a line for each policy.
 
-use super::Figures;
+use super::figures::Figures;
 use crate::clock::Seconds;
 
 type Measure = (&'static str, fn(&Figures) -> Seconds);

@@ -1,89 +1,79 @@
-//! Runs a trace through the real scheduler and simulated ranks, jumping from each event to the next.
+//! Runs a workload through the real scheduler and simulated ranks, jumping from each event to the next.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::num::NonZeroU16;
 use std::sync::{Arc, mpsc};
 
+use foldhash::HashMap;
 use futures::FutureExt;
 use http::HeaderMap;
 use serde_json::json;
 
-use super::figures::{Figures, Tally};
-use super::rank::{Hardware, Rank, Task};
-use super::trace::Arrival;
+use super::figures::{Answered, Figures, Tally};
+use super::hardware::Delays;
+use super::layout::Layout;
+use super::rank::{Rank, Task};
+use super::workload::{Arrival, Workload};
 use crate::clock::Seconds;
-use crate::config::{Config, Engine, PoolConfig, Role, WorkerConfig};
-use crate::fleet::{Lease, Worker};
+use crate::config::Config;
+use crate::fleet::Lease;
 use crate::policy::Policy;
-use crate::request::{Request, route};
-use crate::scheduler::{Outcome, Placement, Pool, PoolState, Ticket};
+use crate::request::Request;
+use crate::scheduler::{Driver, Outcome, Pause, Placement, Pool, Ticket, Wake};
 
 /// A decision, and each target in it, as `cargo bench` times `cache_aware`. A replay reckons with these where `serve`
 /// reads the clock, so that its figures are the same on every machine.
 const PER_DECISION: Seconds = 5e-6;
 const PER_TARGET: Seconds = 14e-9;
 
-#[derive(Clone, clap::Args)]
-pub struct Layout {
-    /// Simulated workers.
-    #[arg(long, value_name = "N", default_value = "8")]
-    pub workers: NonZeroU16,
-    /// Data-parallel ranks of each.
-    #[arg(long, value_name = "N", default_value = "1")]
-    pub dp: NonZeroU16,
-    /// How many of the workers only prefill. The rest then only decode.
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub prefill: u16,
-    #[command(flatten)]
-    pub hardware: Hardware,
-}
-
-impl Layout {
-    fn pool(&self, policy: Arc<Policy>) -> Arc<Pool> {
-        let worker = |index: u16| {
-            let role = (self.prefill > 0).then_some(if index < self.prefill { Role::Prefill } else { Role::Decode });
-            let config = WorkerConfig::new(format!("http://worker-{index}").parse().expect("a URL"), role);
-            let config = WorkerConfig { dp_size: Some(self.dp), kv_tokens: Some(self.hardware.kv_tokens), ..config };
-            // vLLM, since it also allows `skip`.
-            Arc::new(Worker::assumed(config, Engine::Vllm))
-        };
-        let workers = (0..self.workers.get()).map(worker).collect();
-        Pool::new("replay", (&Config::default(), &PoolConfig::default()), policy, workers, PoolState::default())
-    }
-}
+/// Requests are numbered as they are made.
+type RequestId = usize;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
+    /// The gateway gets the first or the last token of a request's current leg.
+    FirstToken(RequestId),
+    LastToken(RequestId),
+    /// That leg joins its rank's queue.
+    Reached(RequestId),
     /// The rank in this slot ends a step.
     Step(usize),
-    Arrival(usize),
+    Arrival(RequestId),
     Pass,
     HealthCheck,
 }
 
-/// One leg of a request, as a rank holds it.
-struct Leg {
-    request: usize,
-    lease: Option<Lease>,
-    /// The decode leg, while this one prefills.
-    next: Option<Lease>,
+/// A request from its making to its end.
+struct Exchange {
+    arrival: Arrival,
+    /// Its session's number and its own, in a closed loop.
+    turn: Option<(usize, usize)>,
+    arrived: Seconds,
+    ticket: Option<Ticket>,
+    /// The current leg.
+    leg: Option<(Lease, Delays)>,
+    /// The decode leg, while the prefill leg runs.
+    decode: Option<Lease>,
+    /// Known once it has been prefilled.
+    cached: Option<u32>,
+    first_token: Seconds,
 }
 
-/// A request's index, and how its wait ended.
-type Delivered = (usize, Outcome);
-
 struct Replay<'a> {
-    arrivals: &'a [Arrival],
-    rate: f64,
+    workload: Workload<'a>,
+    layout: &'a Layout,
     pool: Arc<Pool>,
+    check_every: Seconds,
     now: Seconds,
     /// By the bits of their times, which sort as the times do.
     events: BinaryHeap<Reverse<(u64, Event)>>,
     /// By slot, each with whether a step is under way.
-    ranks: Vec<(Rank<Leg>, bool)>,
-    tickets: Vec<Option<Ticket>>,
-    outcomes: (mpsc::Sender<Delivered>, mpsc::Receiver<Delivered>),
+    ranks: Vec<(Rank<RequestId>, bool)>,
+    exchanges: HashMap<RequestId, Exchange>,
+    made: usize,
+    sessions_begun: usize,
+    outcomes: (mpsc::Sender<(RequestId, Outcome)>, mpsc::Receiver<(RequestId, Outcome)>),
+    driver: Driver,
     /// When the next pass is due, if one is. Any other `Event::Pass` has been overtaken.
     next_pass: Option<Seconds>,
     rests_until: Seconds,
@@ -91,69 +81,139 @@ struct Replay<'a> {
     tally: Tally,
 }
 
-/// `progress` is called for each arrival.
-pub fn run(arrivals: &[Arrival], layout: &Layout, policy: Arc<Policy>, rate: f64, progress: impl Fn()) -> Figures {
+/// `progress` is told of each arrival's time.
+pub fn run(
+    workload: Workload,
+    layout: &Layout,
+    policy: Arc<Policy>,
+    config: &Config,
+    progress: impl Fn(Seconds),
+) -> Figures {
     fastrand::seed(0);
-    let pool = layout.pool(policy);
+    let pool = layout.pool(policy, config);
     let mut replay = Replay {
-        ranks: pool.targets.iter().map(|_| (Rank::new(layout.hardware), false)).collect(),
-        tickets: arrivals.iter().map(|_| None).collect(),
-        outcomes: mpsc::channel(),
-        events: BinaryHeap::new(),
+        ranks: (0..pool.targets.len()).map(|position| (Rank::new(layout.hardware_at(position)), false)).collect(),
+        check_every: config.health.interval.as_seconds(),
         now: 0.0,
+        events: BinaryHeap::new(),
+        exchanges: HashMap::default(),
+        made: 0,
+        sessions_begun: 0,
+        outcomes: mpsc::channel(),
+        driver: Driver::new(Seconds::INFINITY),
         next_pass: None,
         rests_until: 0.0,
         is_checking: false,
-        tally: Tally::default(),
-        arrivals,
-        rate,
+        tally: Tally::new(workload),
+        workload,
+        layout,
         pool,
     };
-    replay.schedule(0.0, Event::Arrival(0));
+    replay.start();
     while let Some(Reverse((time, event))) = replay.events.pop() {
         replay.now = f64::from_bits(time);
         match event {
+            Event::FirstToken(id) => replay.first_token(id),
+            Event::LastToken(id) => replay.last_token(id),
+            Event::Reached(id) => replay.reach(id),
             Event::Step(slot) => replay.finish_step(slot),
-            Event::Arrival(request) => {
-                progress();
-                replay.arrive(request);
+            Event::Arrival(id) => {
+                progress(replay.now);
+                replay.arrive(id);
             }
             Event::Pass if replay.next_pass == Some(replay.now) => replay.pass(),
             Event::Pass => {}
             Event::HealthCheck => replay.check_health(),
         }
         let state = &replay.pool.state;
-        if state.waiting() > 0 && state.fleet.changed.notified().now_or_never().is_some() {
+        if state.waiting() > 0 && state.fleet.changed().now_or_never().is_some() {
             replay.want_pass(replay.now);
         }
     }
-    replay.tally.figures(&replay.pool, rate, arrivals.len())
+    replay.tally.figures(&replay.pool)
 }
 
+/// The clients.
 impl Replay<'_> {
-    fn schedule(&mut self, at: Seconds, event: Event) {
-        self.events.push(Reverse((at.to_bits(), event)));
+    fn start(&mut self) {
+        match self.workload {
+            Workload::Open { .. } => self.make_next_arrival(),
+            Workload::Closed { clients, seconds, .. } => {
+                (0..clients).for_each(|client| self.make_turn(None, seconds / 8.0 * client as f64 / clients as f64));
+            }
+        }
     }
 
-    fn arrive(&mut self, index: usize) {
-        if let Some(next) = self.arrivals.get(index + 1) {
-            self.schedule(next.at / self.rate, Event::Arrival(index + 1));
+    fn make_next_arrival(&mut self) {
+        if let Workload::Open { arrivals, rate } = self.workload
+            && let Some(arrival) = arrivals.get(self.made)
+        {
+            self.make(arrival.clone(), None, arrival.at / rate);
         }
+    }
+
+    /// Has a client go on after a turn, or begin a new session.
+    fn make_turn(&mut self, last: Option<(usize, usize)>, after: Seconds) {
+        let Workload::Closed { seconds, turn, .. } = self.workload else { return };
+        let next = last.and_then(|(session, index)| Some((turn(session, index + 1)?, (session, index + 1))));
+        let next = next.or_else(|| {
+            let session = self.sessions_begun;
+            self.sessions_begun += 1;
+            Some((turn(session, 0)?, (session, 0)))
+        });
+        if let Some((arrival, numbers)) = next.filter(|(arrival, _)| after + arrival.at < seconds) {
+            let at = after + arrival.at;
+            self.make(arrival, Some(numbers), at);
+        }
+    }
+
+    fn make(&mut self, arrival: Arrival, turn: Option<(usize, usize)>, at: Seconds) {
+        let exchange = Exchange {
+            arrival,
+            turn,
+            arrived: at,
+            ticket: None,
+            leg: None,
+            decode: None,
+            cached: None,
+            first_token: at,
+        };
+        self.exchanges.insert(self.made, exchange);
+        self.schedule(at, Event::Arrival(self.made));
+        self.made += 1;
+    }
+
+    fn end(&mut self, id: RequestId, is_answered: bool) {
+        let Exchange { arrival, turn, arrived, cached, first_token, .. } =
+            self.exchanges.remove(&id).expect("it is open");
+        let answered = Answered { arrival: &arrival, first_token, cached: cached.unwrap_or(0) };
+        self.tally.count(arrived, self.now, is_answered.then_some(answered));
+        // A client that is refused does not ask again within the same instant.
+        self.make_turn(turn, self.now + if is_answered { 0.0 } else { 1.0 });
+    }
+}
+
+/// The gateway.
+impl Replay<'_> {
+    fn arrive(&mut self, id: RequestId) {
+        self.make_next_arrival();
         if !std::mem::replace(&mut self.is_checking, true) {
             self.schedule(self.now, Event::HealthCheck);
         }
-        let Arrival { prompt, output, stream, session, tenant, .. } = &self.arrivals[index];
+        let Arrival { route, prompt, output, stream, session, tenant, .. } = &self.exchanges[&id].arrival;
         let body = json!({"max_tokens": output, "stream": stream, "session_id": session.map(|id| id.to_string())});
         let request =
-            Request::parse(route::CHAT, HeaderMap::new(), body.to_string().into(), tenant.as_deref().map(Into::into));
-        let request = Request { prompt: prompt.clone().into(), ..request.expect("a valid request") };
+            Request::parse(route, HeaderMap::new(), body.to_string().into(), tenant.as_deref().map(Into::into));
+        let request = request.expect("a valid request");
+        _ = request.prompt.set(prompt.clone());
         let routing = self.pool.routing(request.into(), self.now);
         match self.pool.submit(&routing, self.now) {
-            Some(outcome) => self.dispatch(index, outcome),
+            Some(outcome) => self.dispatch(id, outcome),
             None => {
                 let outcomes = self.outcomes.0.clone();
-                let deliver = Box::new(move |outcome| _ = outcomes.send((index, outcome)));
-                self.tickets[index] = Some(self.pool.wait(routing, self.now, deliver));
+                let ticket =
+                    self.pool.wait(routing, self.now, Box::new(move |outcome| _ = outcomes.send((id, outcome))));
+                self.exchange(id).ticket = Some(ticket);
             }
         }
     }
@@ -167,29 +227,85 @@ impl Replay<'_> {
     }
 
     fn pass(&mut self) {
-        let (pass, each) = (self.pool.pass(self.now), PER_DECISION + PER_TARGET * self.ranks.len() as f64);
-        (self.next_pass, self.rests_until) = (None, self.now + pass.decisions as f64 * each + pass.rest(each));
-        if let Some(tick) = pass.tick {
-            self.want_pass(self.rests_until + tick);
-        }
-        while let Ok((index, outcome)) = self.outcomes.1.try_recv() {
-            self.dispatch(index, outcome);
-        }
-    }
-
-    fn dispatch(&mut self, request: usize, outcome: Outcome) {
-        let Ok(Placement { prefill, main }) = outcome else { return };
-        let Arrival { prompt, output, .. } = &self.arrivals[request];
-        self.submit(match prefill {
-            Some(prefill) => Task::new(Leg { request, lease: Some(prefill), next: Some(main) }, prompt.clone(), 1),
-            None => Task::new(Leg { request, lease: Some(main), next: None }, prompt.clone(), *output),
+        let each = PER_DECISION + PER_TARGET * self.ranks.len() as f64;
+        let mut spent = 0.0;
+        let Pause { rest, wake } = self.driver.run(&self.pool, self.now, || {
+            spent += each;
+            each
         });
+        self.next_pass = None;
+        self.rests_until = self.now + spent + rest;
+        match wake {
+            Wake::AtOnce => self.want_pass(self.rests_until),
+            Wake::OnChangeOrAfter(tick) => self.want_pass(self.rests_until + tick),
+            Wake::OnChange => {}
+        }
+        while let Ok((id, outcome)) = self.outcomes.1.try_recv() {
+            self.dispatch(id, outcome);
+        }
     }
 
-    fn submit(&mut self, task: Task<Leg>) {
-        let slot = task.owner.lease.as_ref().expect("a new leg has its lease").target().slot;
-        self.ranks[slot].0.submit(task);
-        if !self.ranks[slot].1 {
+    fn dispatch(&mut self, id: RequestId, outcome: Outcome) {
+        match outcome {
+            Ok(Placement { prefill: Some(prefill), main }) => {
+                self.exchange(id).decode = Some(main);
+                self.send(id, prefill);
+            }
+            Ok(Placement { prefill: None, main }) => self.send(id, main),
+            Err(_) => self.end(id, false),
+        }
+    }
+
+    fn send(&mut self, id: RequestId, lease: Lease) {
+        let draw = self.exchanges[&id].turn.map_or(id, |(session, index)| session << 16 | index);
+        let delays = self.layout.hardware.delays(draw as u64);
+        self.exchange(id).leg = Some((lease, delays));
+        self.schedule(self.now + delays.inbound, Event::Reached(id));
+    }
+
+    fn first_token(&mut self, id: RequestId) {
+        let now = self.now;
+        let exchange = self.exchange(id);
+        exchange.first_token = now;
+        if let Some((lease, _)) = exchange.leg.as_mut().filter(|_| exchange.arrival.stream) {
+            lease.first_token(now);
+        }
+    }
+
+    fn last_token(&mut self, id: RequestId) {
+        let now = self.now;
+        let exchange = self.exchange(id);
+        let (lease, _) = exchange.leg.take().expect("it has been sent");
+        if let Some(decode) = exchange.decode.take() {
+            lease.complete(now, 1);
+            self.send(id, decode);
+        } else {
+            lease.complete(now, exchange.arrival.output.into());
+            self.end(id, true);
+        }
+    }
+
+    fn check_health(&mut self) {
+        let fleet = &self.pool.state.fleet;
+        for (target, (rank, _)) in self.pool.targets.iter().zip(&self.ranks) {
+            fleet.reconcile(target, fleet.mark(target), Some(rank.reading()), self.now);
+        }
+        self.is_checking = self.exchanges.values().any(|exchange| exchange.arrived <= self.now);
+        if self.is_checking {
+            self.schedule(self.now + self.check_every, Event::HealthCheck);
+        }
+    }
+}
+
+/// The engines.
+impl Replay<'_> {
+    fn reach(&mut self, id: RequestId) {
+        let Exchange { arrival, leg, decode, cached, .. } = &self.exchanges[&id];
+        let slot = leg.as_ref().expect("it has been sent").0.target().slot;
+        let task = Task::new(id, arrival.prompt.clone(), if decode.is_some() { 1 } else { arrival.output });
+        let (rank, is_stepping) = &mut self.ranks[slot];
+        rank.submit(if cached.is_some() { task.transferred() } else { task });
+        if !*is_stepping {
             self.start_step(slot);
         }
     }
@@ -197,46 +313,39 @@ impl Replay<'_> {
     fn start_step(&mut self, slot: usize) {
         let step = self.ranks[slot].0.start_step();
         self.ranks[slot].1 = step.is_some();
-        step.into_iter().for_each(|step| self.schedule(self.now + step, Event::Step(slot)));
+        if let Some(step) = step {
+            self.schedule(self.now + step, Event::Step(slot));
+        }
     }
 
     fn finish_step(&mut self, slot: usize) {
-        let (now, tally, mut transfers) = (self.now, &mut self.tally, Vec::new());
-        self.ranks[slot].0.finish_step(|task| {
-            let (is_first, is_last) = (task.generated == 1, task.is_done());
-            let Some(lease) = task.owner.lease.as_mut().filter(|_| is_first || is_last) else { return true };
-            let (request, arrival) = (task.owner.request, &self.arrivals[task.owner.request]);
-            let waited = now - arrival.at / self.rate;
-            if is_first && !task.is_transferred {
-                tally.cached_tokens += u64::from(task.cached);
-                tally.prompt_tokens += u64::from(arrival.prompt.tokens);
+        let Self { now, events, exchanges, ranks, .. } = self;
+        ranks[slot].0.finish_step(|task| {
+            if task.generated > 1 && !task.is_done() {
+                return true;
             }
-            if is_first && arrival.stream {
-                lease.first_token(now);
+            let exchange = exchanges.get_mut(&task.owner).expect("it is open");
+            let delays = exchange.leg.as_ref().expect("it has been sent").1;
+            if task.generated == 1 {
+                let is_withheld = exchange.arrival.stream && exchange.decode.is_none();
+                exchange.cached.get_or_insert(task.cached);
+                exchange.first_token = *now + if is_withheld { delays.first_token } else { delays.last_token };
+                events.push(Reverse((exchange.first_token.to_bits(), Event::FirstToken(task.owner))));
             }
-            if let Some(decode) = task.owner.next.take() {
-                let leg = Leg { request, lease: Some(decode), next: None };
-                transfers.push(Task::new(leg, std::mem::take(&mut task.prompt), arrival.output).transferred());
-            } else {
-                tally.first_tokens.extend(is_first.then_some(waited));
-                tally.total_time += if is_last { waited } else { 0.0 };
-            }
-            if let Some(lease) = task.owner.lease.take_if(|_| is_last) {
-                lease.complete(now, task.generated.into());
+            if task.is_done() {
+                let end = exchange.first_token.max(*now + delays.last_token);
+                events.push(Reverse((end.to_bits(), Event::LastToken(task.owner))));
             }
             true
         });
         self.start_step(slot);
-        transfers.into_iter().for_each(|task| self.submit(task));
     }
 
-    fn check_health(&mut self) {
-        for (load, (rank, _)) in self.pool.state.fleet.loads.lock().slots.iter_mut().zip(&self.ranks) {
-            load.reconcile(load.mark(), rank.reading(), self.now);
-        }
-        self.is_checking = self.ranks.iter().any(|(_, is_busy)| *is_busy) || self.pool.state.waiting() > 0;
-        if self.is_checking {
-            self.schedule(self.now + Config::default().health.interval.as_seconds(), Event::HealthCheck);
-        }
+    fn schedule(&mut self, at: Seconds, event: Event) {
+        self.events.push(Reverse((at.to_bits(), event)));
+    }
+
+    fn exchange(&mut self, id: RequestId) -> &mut Exchange {
+        self.exchanges.get_mut(&id).expect("it is open")
     }
 }

@@ -1,5 +1,6 @@
 //! Reads a trace: a JSON line for each request, in Mooncake's format or in the one that the gateway records.
 
+use super::workload::Arrival;
 use crate::clock::Seconds;
 use crate::error::Diagnostic;
 use crate::observe::Recorded;
@@ -9,16 +10,6 @@ use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher};
 const MAX_TOKENS: u32 = 20_000_000;
 /// A century. Far beyond that, a time is too coarse for a step to add to it.
 const MAX_SPAN: Seconds = 3e9;
-
-pub struct Arrival {
-    /// From the first.
-    pub at: Seconds,
-    pub prompt: Prompt,
-    pub output: u32,
-    pub stream: bool,
-    pub session: Option<u64>,
-    pub tenant: Option<String>,
-}
 
 impl Recorded {
     fn into_arrival(self, block_tokens: u32) -> Result<Arrival, String> {
@@ -35,7 +26,7 @@ impl Recorded {
         }
         let prompt = Prompt { tokens: self.input_length, blocks };
         let Self { timestamp, output_length: output, stream, session, tenant, .. } = self;
-        Ok(Arrival { at: timestamp / 1e3, prompt, output, stream: stream.unwrap_or(true), session, tenant })
+        Ok(Arrival { stream: stream.unwrap_or(true), session, tenant, ..Arrival::new(timestamp / 1e3, prompt, output) })
     }
 
     /// Stands in text for each id, so that the prompt is cut into blocks just as a live one would be.

@@ -1,10 +1,14 @@
 //! Seeded property tests of the parts that do no I/O. A failure names its seed.
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 mod documents;
 mod json;
 mod prefix;
 mod prompt;
 mod scheduler;
+mod sweep;
 
 /// Runs `property` with a generator for each of `count` seeds.
 fn for_seeds(count: u64, property: impl Fn(&mut fastrand::Rng) + std::panic::RefUnwindSafe) {

@@ -8,7 +8,7 @@ use shunter::config::{Config, Engine, Files, PoolConfig, Role, WorkerConfig};
 use shunter::fleet::{Lease, Worker};
 use shunter::policy::{Policy, RoutingRequest};
 use shunter::request::{Request, route};
-use shunter::scheduler::{Decision, Outcome, Placement, Pool, PoolState, Ticket};
+use shunter::scheduler::{Decision, Driver, Outcome, Placement, Pool, PoolState, Ticket};
 
 use crate::for_seeds;
 
@@ -39,7 +39,9 @@ fn routing(pool: &Pool, body: Value, now: f64) -> RoutingRequest {
 }
 
 fn place(pool: &Pool, body: Value, now: f64) -> Lease {
-    let Decision::Go(placement) = pool.decide(&routing(pool, body, now), now) else { panic!("not placed") };
+    let Decision::Go(placement) = pool.decide(&routing(pool, body, now), &Default::default(), now) else {
+        panic!("not placed")
+    };
     placement.main
 }
 
@@ -51,6 +53,10 @@ fn wait<T: Send + 'static>(
 ) -> Ticket {
     let (outcomes, now) = (outcomes.clone(), routing.arrived);
     pool.wait(routing, now, Box::new(move |outcome| _ = outcomes.send((name, outcome))))
+}
+
+fn pass(pool: &Pool, now: f64) {
+    Driver::new(f64::INFINITY).run(pool, now, || 0.0);
 }
 
 fn take_any<T>(rng: &mut Rng, items: &mut Vec<T>) -> Option<T> {
@@ -90,24 +96,22 @@ fn counts_balance_over_any_sequence_of_events() {
                 7 => take_any(rng, &mut leases).into_iter().for_each(|lease| lease.complete(now, 10)),
                 8 => _ = state.fleet.record_failure(&pool.targets[0], now, &Default::default()),
                 9 => pool = reload(rng),
-                _ => _ = pool.pass(now),
+                _ => pass(&pool, now),
             }
             for Placement { prefill, main } in outcomes.try_iter().map(|((), outcome)| outcome.unwrap()) {
                 leases.extend(prefill.into_iter().chain([main]));
             }
-            for load in &state.fleet.loads.lock().slots {
-                assert_eq!(load.inflight as usize, leases.iter().filter(|lease| lease.target().id == load.id).count());
+            for target in &*pool.targets {
+                let open = leases.iter().filter(|lease| lease.target().id == target.id).count();
+                assert_eq!(state.fleet.load(target, now).own as usize, open);
             }
         }
         drop((tickets, leases));
-        let loads = state.fleet.loads.lock();
-        assert!(
-            loads
-                .slots
-                .iter()
-                .all(|load| (load.requests(), load.active_tokens, loads.queued_tokens(load, now)) == (0.0, 0.0, 0.0))
-        );
-        assert_eq!((state.waiting(), loads.tenant_inflight("tenant")), (0, 0));
+        let left = state
+            .fleet
+            .column(&pool.targets, now, |facts| facts.requests() + facts.active_tokens() + facts.backlog_tokens());
+        assert!(left.iter().all(|left| *left == 0.0), "{left:?}");
+        assert_eq!((state.waiting(), state.fleet.tenant_inflight("tenant")), (0, 0));
     });
 }
 
@@ -120,12 +124,12 @@ fn waiters_go_lowest_order_first_and_no_arrival_overtakes_them() {
     fastrand::Rng::with_seed(1).shuffle(&mut orders);
     let join = |order: i32| wait(&pool, routing(&pool, json!({"max_tokens": order}), 0.0), order, &sender);
     let mut tickets: Vec<_> = orders.into_iter().map(join).collect();
-    pool.pass(0.0);
+    pass(&pool, 0.0);
     for expected in -150..150 {
         drop(running);
         assert!(pool.submit(&routing(&pool, json!({"max_tokens": 999}), 0.0), 0.0).is_none());
         tickets.push(join(999));
-        pool.pass(0.0);
+        pass(&pool, 0.0);
         let (order, outcome) = outcomes.try_recv().unwrap();
         assert_eq!(order, expected);
         running = outcome.unwrap().main;
@@ -141,8 +145,8 @@ fn room_that_comes_free_during_a_pass_goes_to_the_lowest_order() {
     // This one is refused for its rank, between the other two.
     let refused = routing(&pool, json!({"routed_dp_rank": 9}), 0.0);
     let _tickets = [join(1), pool.wait(refused, 0.0, Box::new(move |_| drop(running))), join(2)];
-    pool.pass(0.0);
-    pool.pass(0.0);
+    pass(&pool, 0.0);
+    pass(&pool, 0.0);
     assert_eq!(outcomes.try_recv().unwrap().0, 1);
 }
 
@@ -154,9 +158,9 @@ fn thousands_waiting_for_a_busy_rank_do_not_block_another() {
     let join =
         |rank: u8| wait(&pool, routing(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender);
     let _tickets: Vec<_> = std::iter::repeat_n(0, 3000).chain([1]).map(join).collect();
-    pool.pass(0.0);
+    pass(&pool, 0.0);
     drop(freed);
-    pool.pass(0.0);
+    pass(&pool, 0.0);
     assert_eq!(outcomes.try_recv().unwrap().0, 1);
 }
 
@@ -167,31 +171,13 @@ fn concurrent_decisions_never_overfill_a_target() {
         for _ in 0..4 {
             scope.spawn(|| {
                 for _ in 0..2000 {
-                    if let Decision::Go(placement) = pool.decide(&routing(&pool, json!({"max_tokens": 1}), 0.0), 0.0) {
-                        assert_eq!(pool.state.fleet.loads.lock().slots[placement.main.target().slot].inflight, 1);
+                    if let Decision::Go(placement) =
+                        pool.decide(&routing(&pool, json!({"max_tokens": 1}), 0.0), &Default::default(), 0.0)
+                    {
+                        assert_eq!(pool.state.fleet.load(placement.main.target(), 0.0).own, 1);
                     }
                 }
             });
         }
-    });
-}
-
-#[test]
-fn the_prefill_rate_is_learned_with_and_without_streaming() {
-    let policy =
-        std::panic::AssertUnwindSafe(policy("fn pick(req, targets) { targets.min_by(targets.queued_tokens) }"));
-    for_seeds(8, |rng| {
-        let (pool, stream) = (pool(&policy, &[(1, None, 1)], &PoolState::default()), rng.bool());
-        let (rate, mut now) = (rng.choice([1_500.0, 80_000.0]).unwrap(), 0.0);
-        for _ in 0..60 {
-            let body = json!({"messages": [{"content": "word".repeat(rng.usize(200..9000))}], "stream": stream});
-            let (mut lease, output) = (place(&pool, body, now), rng.u64(1..300));
-            now += f64::from(lease.claim.tokens) / rate;
-            stream.then(|| lease.first_token(now));
-            now += output as f64 * 0.02;
-            lease.complete(now, output);
-        }
-        let learned = pool.state.fleet.loads.lock().typical_rate();
-        assert!((learned / rate - 1.0).abs() < 0.05, "learned {learned}, not {rate}");
     });
 }

@@ -5,24 +5,10 @@ use std::sync::Arc;
 
 use rhai::{Array, Dynamic, INT, Module};
 
-use super::targets::{Chosen, Text, member};
-use super::{Fallible, Targets, function, or_unit};
+use super::signature::{Fallible, function, or_unit};
+use super::types::{Chosen, Column, Mask, Texts, Vector, member};
 
 const EACH: &str = "For each target.";
-
-/// `values` spans the whole pool; `members` says which of them the script is looking at.
-#[derive(Clone)]
-pub struct Vector<T> {
-    pub values: Arc<[T]>,
-    pub members: Arc<[u32]>,
-}
-
-pub type Column = Vector<f64>;
-pub type Mask = Vector<bool>;
-
-/// A column of text, which can only be compared and so is never built.
-#[derive(Clone)]
-pub struct Texts(pub Targets, pub Text);
 
 impl<T: Copy> Vector<T> {
     fn map<U>(&self, operation: impl Fn(T) -> U) -> Vector<U> {

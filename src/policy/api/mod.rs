@@ -2,24 +2,22 @@
 
 mod columns;
 mod request;
+mod signature;
 mod targets;
+mod types;
 
 use std::sync::{Arc, LazyLock};
 
 use http::StatusCode;
-use rhai::{Dynamic, EvalAltResult, FuncRegistration, INT, ImmutableString, Module, Position};
+use rhai::{INT, ImmutableString, Module};
 
 pub use request::Req;
-pub use targets::{Chosen, Targets};
+pub use signature::NoTarget;
+pub use types::{Chosen, Targets};
 
-use super::Verdict;
+use self::signature::{Fallible, function};
+use super::verdict::Verdict;
 use crate::error::Refusal;
-
-type Fallible<T> = Result<T, Box<EvalAltResult>>;
-
-/// Thrown on selecting from an empty set, which is the fleet's doing rather than the script's fault.
-#[derive(Clone)]
-pub struct NoTarget;
 
 pub static API: LazyLock<Arc<Module>> = LazyLock::new(|| {
     let mut api = Module::new();
@@ -47,24 +45,4 @@ fn register_verdicts(api: &mut Module) {
             Ok(Verdict::Reject(Refusal::new(status, "rejected_by_policy", message.as_str())))
         },
     );
-}
-
-/// Starts a registration from a signature such as `only(targets: Targets, mask: Mask) -> Targets`.
-fn function(signature: &str, doc: &str) -> FuncRegistration {
-    let (name, rest) = signature.split_once('(').expect("a parameter list");
-    let (parameters, result) = rest.rsplit_once(") -> ").expect("a result type");
-    let types = parameters.split(", ").filter(|parameter| !parameter.is_empty()).chain([result]);
-    FuncRegistration::new(name).with_params_info(types).with_comments([format!("/// {doc}")]).with_volatility(true)
-}
-
-fn getter(owner: &str, name: &str, result: &str, doc: &str) -> FuncRegistration {
-    function(&format!("get${name}(_: {owner}) -> {result}"), doc)
-}
-
-fn no_target() -> Box<EvalAltResult> {
-    EvalAltResult::ErrorRuntime(Dynamic::from(NoTarget), Position::NONE).into()
-}
-
-fn or_unit(value: Option<impl Into<Dynamic>>) -> Dynamic {
-    value.map_or(Dynamic::UNIT, Into::into)
 }

@@ -2,70 +2,24 @@
 
 use std::sync::Arc;
 
-use rhai::{Dynamic, EvalAltResult, INT, ImmutableString, Module, Position};
+use rhai::{Dynamic, INT, ImmutableString, Module};
 
-use super::columns::{Column, Mask, Texts};
-use super::{Fallible, function, getter, no_target, or_unit};
-use crate::fleet::Target;
-use crate::policy::PickContext;
-use crate::policy::facts::FACTS;
+use super::signature::{Fallible, function, getter, no_target, number, or_unit};
+use super::types::{Chosen, Column, Mask, Targets, Text, Texts, member};
+use crate::fleet::Tiebreak;
+use crate::policy::context::PickContext;
+use crate::policy::facts::TARGET_FACTS;
+use crate::policy::verdict::Choice;
 use crate::request::mix;
-
-#[derive(Clone)]
-pub struct Targets {
-    pub context: Arc<PickContext>,
-    /// Positions in the pool, in order.
-    pub members: Arc<[u32]>,
-}
-
-#[derive(Clone)]
-pub struct Chosen {
-    pub context: Arc<PickContext>,
-    pub position: u32,
-}
-
-/// A fact that is text.
-#[derive(Clone)]
-pub enum Text {
-    Url,
-    Engine,
-    Label(ImmutableString),
-}
-
-impl Text {
-    pub fn of<'a>(&self, target: &'a Target) -> Option<&'a str> {
-        match self {
-            Self::Url => Some(target.worker.url()),
-            Self::Engine => Some(target.worker.engine.name()),
-            Self::Label(name) => target.worker.config.labels.get(name.as_str()).map(String::as_str),
-        }
-    }
-}
-
-impl Chosen {
-    pub fn target(&self) -> &Target {
-        &self.context.targets[self.position as usize]
-    }
-}
 
 impl Targets {
     pub fn all(context: &Arc<PickContext>) -> Self {
         Self { context: context.clone(), members: context.eligible.clone() }
     }
 
-    /// The member with the lowest score. Among equals it is the one chosen longest ago, so ties spread evenly.
-    pub fn lowest(&self, score: impl Fn(usize) -> f64) -> Option<Chosen> {
-        let loads = self.context.fleet.loads.lock();
-        let (mut lowest, mut chosen) = ((f64::INFINITY, u64::MAX), None);
-        for &position in &*self.members {
-            // `min` reads a score that is not a number as the worst.
-            let score = score(position as usize).min(f64::INFINITY);
-            let last_pick = || loads.slots[self.context.targets[position as usize].slot].last_pick;
-            if score <= lowest.0 && (score, last_pick()) < lowest {
-                (lowest, chosen) = ((score, last_pick()), Some(position));
-            }
-        }
-        chosen.map(|position| self.chosen(position))
+    pub fn lowest(&self, score: impl Fn(usize) -> f64, tiebreak: Tiebreak) -> Option<Chosen> {
+        let position = self.context.fleet.lowest(&self.context.targets, &self.members, score, tiebreak)?;
+        Some(self.chosen(position))
     }
 
     fn chosen(&self, position: u32) -> Chosen {
@@ -78,8 +32,9 @@ impl Targets {
     }
 
     fn choose_by(&self, column: Column, sign: f64) -> Fallible<Chosen> {
-        let chosen = self.lowest(|position| sign * column.values[position]).ok_or_else(no_target)?;
-        *self.context.effects.choice.lock() = Some((chosen.position, column.values));
+        let chosen =
+            self.lowest(|position| sign * column.values[position], Tiebreak::OwnTurnFirst).ok_or_else(no_target)?;
+        self.context.effects.lock().choice = Some(Choice { position: chosen.position, scores: column.values });
         Ok(chosen)
     }
 
@@ -118,8 +73,8 @@ impl Targets {
             return otherwise;
         }
         let session = self.context.key(&key.to_string()) ^ self.context.leg as u64;
-        *self.context.effects.sticky.lock() = Some(session);
-        let bound = self.context.fleet.sticky.lock().peek(&session).copied();
+        self.context.effects.lock().session = Some(session);
+        let bound = self.context.fleet.binding(session);
         let member = self.members.iter().find(|position| Some(self.context.targets[**position as usize].id) == bound);
         member.map_or(otherwise, |position| self.chosen(*position))
     }
@@ -134,16 +89,6 @@ impl IntoIterator for Targets {
     }
 }
 
-/// Counts from the end if negative, like Rhai's arrays.
-pub fn member(members: &[u32], index: INT) -> Fallible<u32> {
-    let from_start = if index < 0 { index + members.len() as INT } else { index };
-    match usize::try_from(from_start).ok().and_then(|index| members.get(index)) {
-        Some(position) => Ok(*position),
-        None if members.is_empty() => Err(no_target()),
-        None => Err(EvalAltResult::ErrorArrayBounds(members.len(), index, Position::NONE).into()),
-    }
-}
-
 pub fn register(api: &mut Module) {
     api.set_custom_type::<Targets>("Targets").set_custom_type::<Chosen>("Target").set_iterable::<Targets>();
     register_facts(api);
@@ -151,15 +96,15 @@ pub fn register(api: &mut Module) {
 }
 
 fn register_facts(api: &mut Module) {
-    for fact in FACTS {
+    for fact in TARGET_FACTS {
         getter("Targets", fact.name, "Column", fact.doc).set_into_module(api, |targets: &mut Targets| Column {
-            values: (fact.read)(&targets.context, &targets.context.targets),
+            values: fact.read(&targets.context, &targets.context.targets),
             members: targets.members.clone(),
         });
         let result = if fact.whole { "int" } else { "float" };
         getter("Target", fact.name, result, fact.doc).set_into_module(api, |chosen: &mut Chosen| -> Dynamic {
-            let value = (fact.read)(&chosen.context, std::slice::from_ref(chosen.target()))[0];
-            if fact.whole { (value as INT).into() } else { value.into() }
+            let value = fact.read(&chosen.context, std::slice::from_ref(chosen.target()))[0];
+            number(value, fact.whole)
         });
     }
     let engine = "Its engine: `\"sglang\"`, `\"vllm\"` or `\"openai\"`.";
@@ -205,7 +150,7 @@ fn register_selection(api: &mut Module) {
     function("max_by(targets: Targets, column: Column) -> Target", "The highest. Equals take turns.")
         .set_into_module(api, |targets: &mut Targets, column: Column| targets.choose_by(column, -1.0));
     function("next(targets: Targets) -> Target", "The one whose turn it is: round robin.")
-        .set_into_module(api, |targets: &mut Targets| targets.lowest(|_| 0.0).ok_or_else(no_target));
+        .set_into_module(api, |targets: &mut Targets| targets.lowest(|_| 0.0, Tiebreak::Rotate).ok_or_else(no_target));
     function("random(targets: Targets) -> Target", "Any one, at random.")
         .set_into_module(api, |targets: &mut Targets| {
             targets.nth(fastrand::i64(0..targets.members.len().max(1) as INT))

@@ -1,0 +1,132 @@
+//! Fits `first token = delay + tokens / rate` to the latest answers.
+//!
+//! The fit is of time against work, never of throughput, so traffic that we hold back cannot lower it. It is made of
+//! medians, so outliers do not move it. Where more work has not clearly taken longer, it names no rate at all.
+
+use crate::clock::Seconds;
+
+const KEPT: usize = 64;
+const ENOUGH: usize = 24;
+const REFIT_EVERY: usize = 8;
+/// Standard deviations by which the larger jobs must have been slower than the smaller.
+const CONFIDENCE: f64 = 3.0;
+/// Delivery is measured over this many answers in a row.
+const DELIVERY_SPAN: usize = 16;
+/// The rate is at least this much above the best delivery, so that an engine with more to give gets to show it.
+const PROBE_GAIN: f64 = 1.25;
+
+/// The slope is taken to be this much better than it looks, since too low a rate would idle the engine.
+const SLOPE_GAIN: f64 = 1.05;
+/// The delay is that of the answers in this quickest part, which have not queued.
+const QUICK_QUANTILE: f64 = 0.25;
+
+/// One first token.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub sent: Seconds,
+    pub latency: Seconds,
+    /// The request's own prefill.
+    pub work: f32,
+    /// Its own prefill, and all that was ahead of it.
+    pub tokens: f32,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Fit {
+    /// Prompt tokens a second, if latency has grown with work.
+    pub rate: Option<f64>,
+    /// The latency that prefill does not explain, as the quicker answers had it.
+    pub delay: Seconds,
+    /// The same for the median answer.
+    usual_delay: Seconds,
+}
+
+impl Fit {
+    pub fn usual_latency(&self, tokens: f64) -> Seconds {
+        self.usual_delay + self.rate.map_or(0.0, |rate| tokens / rate)
+    }
+}
+
+#[derive(Default)]
+pub struct Curve {
+    /// A ring.
+    samples: Vec<Sample>,
+    seen: usize,
+    fit: Option<Fit>,
+}
+
+impl Curve {
+    /// `None` until there are enough samples.
+    pub fn fit(&self) -> Option<Fit> {
+        self.fit
+    }
+
+    pub fn add(&mut self, sample: Sample) {
+        match self.samples.get_mut(self.seen % KEPT) {
+            Some(oldest) => *oldest = sample,
+            None => self.samples.push(sample),
+        }
+        self.seen += 1;
+        if self.seen >= ENOUGH && self.seen.is_multiple_of(REFIT_EVERY) {
+            self.fit = Some(fit(self.samples.clone()));
+        }
+    }
+}
+
+fn fit(mut samples: Vec<Sample>) -> Fit {
+    let slope_rate = slope_rate(&mut samples);
+    samples.sort_by(|a, b| a.sent.total_cmp(&b.sent));
+    let rate = slope_rate.map(|rate| (SLOPE_GAIN * rate).max(PROBE_GAIN * best_delivery(&samples)));
+
+    // An engine of that rate and no delay would have finished each job at `done`.
+    let mut done = Seconds::NEG_INFINITY;
+    let unexplained = |sample: &Sample| {
+        done = done.max(sample.sent) + rate.map_or(0.0, |rate| f64::from(sample.work) / rate);
+        (sample.sent + sample.latency - done).max(0.0)
+    };
+    let mut delays = Vec::from_iter(samples.iter().map(unexplained));
+    Fit { rate, delay: quantile(&mut delays, QUICK_QUANTILE), usual_delay: quantile(&mut delays, 0.5) }
+}
+
+/// The median slope from the middle of the third with the least work to each of the third with the most.
+fn slope_rate(samples: &mut [Sample]) -> Option<f64> {
+    let third = samples.len() / 3;
+    let (small, _, rest) = samples.select_nth_unstable_by(third, |a, b| a.tokens.total_cmp(&b.tokens));
+    let start = rest.len() - third;
+    rest.select_nth_unstable_by(start, |a, b| a.tokens.total_cmp(&b.tokens));
+    let large = &rest[start..];
+
+    // Mann and Whitney's test: by chance alone, the larger job is the slower in half of the pairs.
+    let slower: usize = large.iter().map(|a| small.iter().filter(|b| a.latency > b.latency).count()).sum();
+    let pairs = (third * third) as f64;
+    let deviation = (pairs * (2 * third + 1) as f64 / 12.0).sqrt();
+    if slower as f64 - pairs / 2.0 < CONFIDENCE * deviation {
+        return None;
+    }
+    let median =
+        |group: &[Sample], of: &dyn Fn(&Sample) -> f64| quantile(&mut Vec::from_iter(group.iter().map(of)), 0.5);
+    let tokens = median(small, &|sample| sample.tokens.into());
+    let latency = median(small, &|sample| sample.latency);
+    let rate = 1.0 / median(large, &|sample| (sample.latency - latency) / (f64::from(sample.tokens) - tokens));
+    (rate.is_normal() && rate > 0.0).then_some(rate)
+}
+
+/// The most tokens a second that a run of the samples, in order of sending, shows the engine to have done.
+fn best_delivery(samples: &[Sample]) -> f64 {
+    let quickest = samples.iter().map(|sample| sample.latency).fold(Seconds::INFINITY, f64::min);
+    let delivery = |run: &[Sample]| {
+        let end = run.iter().map(|sample| sample.sent + sample.latency).fold(0.0, f64::max);
+        let tokens: f32 = run[1..].iter().map(|sample| sample.work).sum();
+        f64::from(tokens) / (end - run[0].sent - quickest).max(quickest)
+    };
+    samples
+        .windows(DELIVERY_SPAN)
+        .step_by(DELIVERY_SPAN / 4)
+        .map(delivery)
+        .filter(|rate| rate.is_finite())
+        .fold(0.0, f64::max)
+}
+
+fn quantile(values: &mut [f64], share: f64) -> f64 {
+    *values.select_nth_unstable_by((share * values.len() as f64) as usize, f64::total_cmp).1
+}

@@ -1,0 +1,39 @@
+//! What comes back from a script.
+
+use std::sync::Arc;
+
+use crate::error::Refusal;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// A position in the pool's targets.
+    Go(u32),
+    Hold(f64),
+    Reject(Refusal),
+    Skip,
+    /// The script selected from an empty set.
+    NoTarget,
+}
+
+/// What a script did on the way to its verdict.
+#[derive(Default)]
+pub struct Effects {
+    /// A hash of the headers and fields that it read. Requests that differ here may be bound for different targets.
+    pub traits: u64,
+    /// The session to bind to the chosen target.
+    pub session: Option<u64>,
+    pub choice: Option<Choice>,
+}
+
+/// The target that `min_by` or `max_by` last chose.
+pub struct Choice {
+    pub position: u32,
+    /// The column that it was chosen by.
+    pub scores: Arc<[f64]>,
+}
+
+impl Effects {
+    pub fn best_target(&self) -> Option<u32> {
+        self.choice.as_ref().map(|choice| choice.position)
+    }
+}

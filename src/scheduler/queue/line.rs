@@ -1,0 +1,213 @@
+//! Who waits, and in what order.
+//!
+//! Waiters that look alike to the script share a lane, in which the lowest order is first. A busy rank therefore stalls
+//! only its own lane. Each tenant has lanes of its own, and an account of the service that it has had.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use super::last_hold::LastHold;
+use crate::clock::Seconds;
+use crate::config::Limits;
+use crate::policy::RoutingRequest;
+use crate::scheduler::decision::Outcome;
+
+/// The service that a tenant can make up for, having been passed over while its targets were busy.
+const MAX_CREDIT_TOKENS: f64 = 1e6;
+/// An answer is reckoned at its limit, but at no more than this.
+const USUAL_OUTPUT_TOKENS: f64 = 1024.0;
+
+pub type Deliver = Box<dyn FnOnce(Outcome) + Send>;
+pub type Tenant = Option<Arc<str>>;
+
+#[derive(Default)]
+pub struct Queue {
+    pub(super) line: Mutex<Line>,
+    /// The number of waiters, for those who must not take the lock.
+    pub(super) length: AtomicUsize,
+}
+
+impl Queue {
+    pub fn len(&self) -> usize {
+        self.length.load(Ordering::Relaxed)
+    }
+
+    /// By slot, the prefill that the last pass left waiting for each target.
+    pub fn held_tokens(&self) -> Option<Arc<Vec<f64>>> {
+        self.line.lock().held_tokens.clone()
+    }
+}
+
+/// A place in a lane. Equal orders keep their order of arrival.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    order: i64,
+    pub id: u64,
+    pub lane: u64,
+}
+
+pub struct Waiter {
+    pub routing: RoutingRequest,
+    pub deliver: Deliver,
+    pub deferrals: u8,
+    /// The number of the pass that last came to it.
+    pub asked_in: u64,
+    pub last_hold: Option<LastHold>,
+    since: Seconds,
+    place: Option<Place>,
+}
+
+#[derive(Default)]
+struct Account {
+    /// Each lane that has a waiter, by its flow key.
+    lanes: BTreeMap<u64, BTreeSet<Place>>,
+    share: f64,
+    /// Those of its waiters that have a place, and their bodies.
+    requests: usize,
+    bytes: usize,
+    /// The tokens that it has been served, divided by its share.
+    served: f64,
+}
+
+#[derive(Default)]
+pub struct Line {
+    /// By id, which rises with arrival.
+    pub waiters: BTreeMap<u64, Waiter>,
+    /// Those not asked yet, because others were waiting when they came.
+    pub fresh: VecDeque<u64>,
+    pub held_tokens: Option<Arc<Vec<f64>>>,
+    pub is_closed: bool,
+    /// Counts the new versions of the pool.
+    pub generation: u64,
+    accounts: BTreeMap<Tenant, Account>,
+    /// The most that any tenant had been served when it was last served again.
+    virtual_time: f64,
+    last_id: u64,
+}
+
+impl Place {
+    pub fn new(order: f64, id: u64, lane: u64) -> Self {
+        Self { order: sortable(order), id, lane }
+    }
+}
+
+impl Waiter {
+    fn bytes(&self) -> usize {
+        self.routing.request.body.text().len()
+    }
+}
+
+impl Line {
+    /// Gives the new waiter's id.
+    pub fn push(&mut self, routing: RoutingRequest, share: f64, deliver: Deliver, now: Seconds) -> u64 {
+        self.last_id += 1;
+        if !self.is_closed {
+            let account = self.accounts.entry(routing.request.tenant.clone()).or_default();
+            account.share = share;
+            if account.requests == 0 {
+                // An idle tenant saves nothing up.
+                account.served = account.served.max(self.virtual_time);
+            }
+            let waiter =
+                Waiter { routing, deliver, deferrals: 0, asked_in: 0, last_hold: None, since: now, place: None };
+            self.waiters.insert(self.last_id, waiter);
+            self.fresh.push_back(self.last_id);
+        }
+        self.last_id
+    }
+
+    pub fn remove(&mut self, id: u64) -> Option<Waiter> {
+        self.put(id, None);
+        self.waiters.remove(&id)
+    }
+
+    /// Moves a waiter to a place, or out of its lane.
+    pub fn put(&mut self, id: u64, place: Option<Place>) {
+        let Some(waiter) = self.waiters.get_mut(&id).filter(|waiter| waiter.place != place) else { return };
+        let Some(account) = self.accounts.get_mut(&waiter.routing.request.tenant) else { return };
+        if let Some(former) = std::mem::replace(&mut waiter.place, place) {
+            let lane = account.lanes.entry(former.lane).or_default();
+            lane.remove(&former);
+            if lane.is_empty() {
+                account.lanes.remove(&former.lane);
+            }
+            account.requests -= 1;
+            account.bytes -= waiter.bytes();
+        }
+        if let Some(place) = place {
+            account.lanes.entry(place.lane).or_default().insert(place);
+            account.requests += 1;
+            account.bytes += waiter.bytes();
+        }
+    }
+
+    /// Has a waiter that has no place yet asked again in the next pass.
+    pub fn defer(&mut self, id: u64) {
+        let Some(waiter) = self.waiters.get_mut(&id) else { return };
+        waiter.deferrals += 1;
+        if waiter.place.is_none() {
+            self.fresh.push_back(id);
+        }
+    }
+
+    /// Charges a request that has been given its targets to its tenant.
+    pub fn charge(&mut self, routing: &RoutingRequest) {
+        let request = &routing.request;
+        let Some(account) = self.accounts.get_mut(&request.tenant).filter(|_| request.tenant.is_some()) else { return };
+        let output = request.max_tokens().unwrap_or(USUAL_OUTPUT_TOKENS).clamp(1.0, USUAL_OUTPUT_TOKENS);
+        account.served = account.served.max(self.virtual_time - MAX_CREDIT_TOKENS);
+        self.virtual_time = self.virtual_time.max(account.served);
+        account.served += (f64::from(request.rough_tokens()) + output.max(1.0)) / account.share;
+    }
+
+    /// The tenant for which this is lowest has the next turn.
+    pub fn served(&self, tenant: &Tenant) -> i64 {
+        sortable(self.accounts.get(tenant).map_or(0.0, |account| account.served))
+    }
+
+    /// Each tenant that has a lane, with the first of each of its lanes.
+    pub fn fronts(&self) -> impl Iterator<Item = (&Tenant, impl Iterator<Item = Place>)> {
+        let waiting = self.accounts.iter().filter(|(_, account)| account.requests > 0);
+        waiting.map(|(tenant, account)| (tenant, account.lanes.values().filter_map(BTreeSet::first).copied()))
+    }
+
+    pub fn behind(&self, tenant: &Tenant, place: Place) -> Option<Place> {
+        let lane = self.accounts.get(tenant)?.lanes.get(&place.lane)?;
+        lane.range((Bound::Excluded(place), Bound::Unbounded)).next().copied()
+    }
+
+    /// The next of those after `id` who have a place, and were not asked in pass number `pass`.
+    pub fn next_unasked(&self, id: u64, pass: u64) -> Option<u64> {
+        let mut later = self.waiters.range(id + 1..);
+        later.find(|(_, waiter)| waiter.place.is_some() && waiter.asked_in != pass).map(|(id, _)| *id)
+    }
+
+    pub fn oldest_before(&self, deadline: Seconds) -> Option<u64> {
+        self.waiters.first_key_value().filter(|(_, waiter)| waiter.since < deadline).map(|(id, _)| *id)
+    }
+
+    /// The waiter to shed if the queue is too long: the highest order among the tenants that are over their share of it.
+    pub fn surplus(&self, limits: &Limits) -> Option<u64> {
+        let waiting = || self.accounts.values().filter(|account| account.requests > 0);
+        let last_over = |size: fn(&Account) -> usize, limit: usize| {
+            if waiting().map(size).sum::<usize>() <= limit {
+                return None;
+            }
+            let for_each_share = limit as f64 / waiting().map(|account| account.share).sum::<f64>();
+            let over = waiting().filter(|account| size(account) as f64 > for_each_share * account.share);
+            over.flat_map(|account| account.lanes.values().filter_map(BTreeSet::last)).max().map(|place| place.id)
+        };
+        last_over(|account| account.requests, limits.queue_requests)
+            .or_else(|| last_over(|account| account.bytes, limits.queue_bytes.bytes()))
+    }
+}
+
+/// An integer that sorts as the float does.
+fn sortable(number: f64) -> i64 {
+    let bits = number.to_bits() as i64;
+    if bits < 0 { bits ^ i64::MAX } else { bits }
+}

@@ -1,0 +1,49 @@
+// Each request goes where its first token should come soonest, counting what it would cost the others too.
+// Every quantity is in prompt tokens, so the numbers suit engines of any speed.
+
+// A token that is prefilled again delays later requests as well as this one.
+const MISS_WEIGHT = param("miss_weight", 3.5);
+// Each running request slows the others a little.
+const REQUEST_TOKENS = param("request_tokens", 100);
+// A request waits here until its target has only this much left to prefill. An engine's own queue is first come,
+// first served and final; ours lets short prompts go first, and lets a request change its mind.
+const HOLD_ABOVE = param("hold_above", 256);
+// How fast waiting makes up for a long prompt.
+const AGEING = param("ageing", 0.15);
+// Replicas that decide at the same instant would all choose alike. So each favours the targets for which it has the
+// first turn, and gives the others a moment to tell of their choices before it takes one of theirs.
+const TURN_TOKENS = param("turn_tokens", 1000);
+const TURN_MS = param("turn_ms", 2);
+// Requests that arrive closer together than this are a burst. 0 turns `gives_way` off.
+const BURST_GAP = param("burst_gap", 200);
+
+fn pick(req, targets) {
+    // A prefix that many prompts use, such as a system prompt, repays being copied to another target.
+    let cached = targets.cached_tokens;
+    let common = req.shared_tokens;
+    let saved = cached.max(common) + cached.min(common) / (1 + req.shared_uses);
+
+    let wait = targets.queued_tokens + targets.held_tokens + TURN_TOKENS * targets.turn;
+    let best = targets.min_by(wait + REQUEST_TOKENS * targets.inflight - MISS_WEIGHT * saved);
+
+    // A prompt with next to nothing to prefill would be first in line anyway, and only waits if others already do.
+    let is_busy = (best.queued_tokens > HOLD_ABOVE && best.uncached_tokens + best.held_tokens > HOLD_ABOVE)
+        || (req.gap_tokens < BURST_GAP && gives_way(req, targets, best));
+    // Holding does not help where others fill the engine's queue, or where one URL may hide a whole cluster.
+    if (is_busy && best.outside_tokens == 0 && best.engine != "openai") || req.waited_ms < TURN_MS * best.turn {
+        return hold(best.uncached_tokens + AGEING * req.arrival_tokens);
+    }
+    best
+}
+
+// While targets fill up, a long prompt lets the rest of its burst choose first, for at most 5% of its own prefill.
+fn gives_way(req, targets, best) {
+    let patience = min(best.uncached_tokens / 20, 1000);
+    patience > 50 && req.waited_tokens < patience
+        && (targets.queued_tokens <= HOLD_ABOVE).count() <= min(0.9 * targets.len(), 16.0)
+}
+
+// A decoding step reads every running request's context, and has a cost for each request besides.
+fn pick_decode(req, targets, prefill) {
+    targets.min_by(targets.active_tokens + 3000 * targets.inflight)
+}
