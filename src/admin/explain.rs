@@ -1,14 +1,13 @@
 //! `POST /explain`, whose body and headers are those of the request to explain.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method};
 
 use crate::clock;
-use crate::control::{ServedPool, Settings, Snapshot};
+use crate::control::{ServedPool, Settings, Snapshot, Tenant};
 use crate::error::{Refusal, excerpt, suggestion};
 use crate::request::route::CHAT;
 use crate::request::{Request, Route};
@@ -40,10 +39,16 @@ pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Ex
     }
     let Request { headers, body, .. } = Request::parse(CHAT, head.headers, body.into(), None)?;
     let guess = ROUTE_BY_FIELD.iter().find(|(field, _)| body.get(field).is_some()).map(|(_, path)| *path);
-    let request = Request::new(path.as_deref().or(guess).map_or(Ok(CHAT), route)?, headers, body, tenant)?;
+    let route = path.as_deref().or(guess).map_or(Ok(CHAT), route)?;
+    let mut request = Request::new(route, headers, body, tenant.map(|tenant| tenant.name.clone()))?;
+    if let Some(tenant) = tenant {
+        request.isolate(&tenant.cache_salt);
+    }
 
     let ServedPool { pool, models, .. } = &**snapshot.pool_for(request.model.as_deref())?;
-    snapshot.settings.tokenizer(pool).inspect(|tokenizer| tokenizer.read(&request, models));
+    if let Some(tokenizer) = snapshot.settings.tokenizer(pool) {
+        tokenizer.read(&request, models);
+    }
     let now = clock::now();
     Ok(pool.explain(&pool.routing(request.into(), now), now))
 }
@@ -53,9 +58,9 @@ fn route(path: &str) -> Result<&'static Route, Refusal> {
     Route::find(&Method::POST, path).ok_or_else(unknown)
 }
 
-fn known_tenant(settings: &Settings, name: &str) -> Result<Arc<str>, Refusal> {
+fn known_tenant<'a>(settings: &'a Settings, name: &str) -> Result<&'a Tenant, Refusal> {
     let tenants = &settings.config.tenants;
-    tenants.contains_key(name).then(|| name.into()).ok_or_else(|| {
+    settings.tenants.values().map(|tenant| &**tenant).find(|tenant| &*tenant.name == name).ok_or_else(|| {
         let near = suggestion(excerpt(name), tenants.keys().map(String::as_str));
         Refusal::invalid(format!("The config has no tenant `{}`{near}", excerpt(name)))
     })

@@ -1,7 +1,5 @@
 //! The live page's files, compiled in. They hold no data, so they are served to anyone.
 
-use super::Content;
-
 /// Only the page's own files and routes, and no way to turn a string into markup or code.
 pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
@@ -22,7 +20,7 @@ const FILES: &[(&str, &str, &str)] = &files! {
         "history.js", "script.js", "targets.js";
 };
 
-pub fn file(path: &str) -> Option<Content> {
+pub fn file(path: &str) -> Option<(&'static str, Vec<u8>)> {
     let path = if path == "/" { "/index.html" } else { path };
     FILES.iter().find(|(known, ..)| *known == path).map(|(_, kind, text)| (*kind, text.as_bytes().into()))
 }

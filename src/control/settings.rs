@@ -12,6 +12,7 @@ use crate::events::Tokenizer;
 use crate::observe::Destinations;
 use crate::policy::Policy;
 use crate::replicas::Store;
+use crate::request::salt;
 use crate::scheduler::Pool;
 use crate::upstream::Authorities;
 
@@ -43,6 +44,9 @@ pub struct Tenant {
     pub max_concurrent: Option<usize>,
     /// Its open requests, a count that outlives a reload.
     pub open: Arc<AtomicUsize>,
+    /// The bytes of its bodies in memory, which likewise do.
+    pub buffered: Arc<AtomicUsize>,
+    pub cache_salt: Arc<str>,
 }
 
 impl Settings {
@@ -116,7 +120,7 @@ fn tenants(
     files: &mut Files,
     running: Option<&Settings>,
 ) -> Result<HashMap<String, Arc<Tenant>>, ConfigError> {
-    let former: HashMap<_, _> = running.iter().flat_map(|r| r.tenants.values()).map(|t| (&*t.name, &t.open)).collect();
+    let former: HashMap<_, _> = running.iter().flat_map(|r| r.tenants.values()).map(|t| (&*t.name, t)).collect();
     if config.tenants.is_empty() && !former.is_empty() {
         return Err(ConfigError::new(
             &["tenants"],
@@ -126,9 +130,15 @@ fn tenants(
     let mut by_key = HashMap::new();
     for (name, stated) in &config.tenants {
         let config_error = |error| ConfigError::new(&["tenants", name, "keys"], error);
-        let open = former.get(name.as_str()).map_or_else(Arc::default, |open| Arc::clone(open));
-        let tenant =
-            Tenant { name: name.as_str().into(), trusted: stated.trusted, max_concurrent: stated.max_concurrent, open };
+        let former = former.get(name.as_str());
+        let tenant = Tenant {
+            name: name.as_str().into(),
+            trusted: stated.trusted,
+            max_concurrent: stated.max_concurrent,
+            open: former.map(|former| former.open.clone()).unwrap_or_default(),
+            buffered: former.map(|former| former.buffered.clone()).unwrap_or_default(),
+            cache_salt: salt::of_tenant(name, stated.cache_group.as_deref()),
+        };
         let (tenant, keys) = (Arc::new(tenant), stated.keys.read(files).map_err(config_error)?);
         if keys.is_empty() {
             return Err(config_error("a tenant needs a key".into()));

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::retry_budget::RetryBudget;
 use super::settings::Settings;
 use crate::error::{Refusal, excerpt};
+use crate::fleet::Worker;
 use crate::observe::PoolMetrics;
 use crate::scheduler::{Pool, by_model};
 use crate::upstream::Dialer;
@@ -16,7 +17,8 @@ pub struct Snapshot {
     pub settings: Arc<Settings>,
     /// In order of name.
     pub pools: Vec<Arc<ServedPool>>,
-    by_model: HashMap<String, usize>,
+    /// The positions of the pools that have each model, the strongest claim first.
+    by_model: HashMap<String, Vec<usize>, foldhash::fast::RandomState>,
 }
 
 /// A pool, with what it takes to send its requests and count them.
@@ -38,6 +40,29 @@ impl ServedPool {
     pub fn is_starting(&self) -> bool {
         self.is_discovering || self.pool.is_probing()
     }
+
+    /// Whether a request for `model` could go to a target that is not among those `tried`.
+    fn can_take(&self, model: &str, tried: &[u64]) -> bool {
+        let pool = &self.pool;
+        let is_listed = pool.workers.iter().any(|worker| lists(worker, model));
+        let fits = |worker: &Worker| worker.takes_work() && (!is_listed || lists(worker, model));
+        let has_target = || pool.targets.iter().any(|target| fits(&target.worker) && !tried.contains(&target.id));
+        pool.is_probing() || (pool.can_serve() && has_target())
+    }
+
+    /// The same settings around other workers.
+    #[cfg(test)]
+    pub fn around(&self, pool: Arc<Pool>) -> Self {
+        let (metrics, retries, dialer) = (self.metrics.clone(), self.retries.clone(), self.dialer.clone());
+        let (models, discovery_errors) = Default::default();
+        Self { pool, models, key: None, dialer, metrics, retries, discovery_errors, is_discovering: false }
+    }
+}
+
+/// Whether the worker reports this model, or the base of SGLang's `base:adapter`.
+fn lists(worker: &Worker, model: &str) -> bool {
+    let base = model.rsplit_once(':').map(|(base, _)| base);
+    worker.models.iter().any(|card| card.id == model || Some(&*card.id) == base)
 }
 
 impl Snapshot {
@@ -45,9 +70,11 @@ impl Snapshot {
         // Where pools share a name, the one that states it wins, then the default, then the first.
         let mut by_claim: Vec<_> = settings.config.pools.values().zip(&pools).enumerate().rev().collect();
         by_claim.sort_by_key(|(_, (stated, _))| (!stated.models.is_empty(), stated.default));
-        let names =
-            by_claim.into_iter().flat_map(|(at, (_, pool))| pool.models.keys().map(move |name| (name.clone(), at)));
-        Self { by_model: names.collect(), settings, pools }
+        let mut by_model = HashMap::<_, Vec<_>, _>::default();
+        for (at, (_, served)) in by_claim.into_iter().rev() {
+            served.models.keys().for_each(|name| by_model.entry(name.clone()).or_default().push(at));
+        }
+        Self { by_model, settings, pools }
     }
 
     pub fn pool(&self, name: &str) -> Option<&Arc<ServedPool>> {
@@ -55,6 +82,19 @@ impl Snapshot {
     }
 
     pub fn pool_for(&self, model: Option<&str>) -> Result<&Arc<ServedPool>, Refusal> {
+        self.untried_pool_for(model, &[])
+    }
+
+    /// Whether workers have reported models, and none this one.
+    pub fn is_unknown(&self, model: &str) -> bool {
+        let workers = || self.pools.iter().flat_map(|served| &served.pool.workers);
+        by_model(&self.by_model, model).is_none()
+            && (self.pools.len() > 1 || workers().any(|worker| !worker.models.is_empty()))
+            && !workers().any(|worker| lists(worker, model))
+    }
+
+    /// Of the pools that have a model, the first that can serve it apart from the targets `tried`, or else the first.
+    pub fn untried_pool_for(&self, model: Option<&str>, tried: &[u64]) -> Result<&Arc<ServedPool>, Refusal> {
         if let [lone] = &self.pools[..] {
             return Ok(lone);
         }
@@ -62,7 +102,11 @@ impl Snapshot {
             let default = self.settings.config.pools.values().position(|pool| pool.default);
             return default.map(|at| &self.pools[at]).ok_or_else(|| Refusal::invalid("The request needs a `model`."));
         };
-        by_model(&self.by_model, model).map(|at| &self.pools[*at]).ok_or_else(|| {
+        let choose = |claims: &Vec<usize>| {
+            let able = claims.iter().find(|at| claims.len() == 1 || self.pools[**at].can_take(model, tried));
+            &self.pools[*able.unwrap_or(&claims[0])]
+        };
+        by_model(&self.by_model, model).map(choose).ok_or_else(|| {
             let is_unheard = |served: &Arc<ServedPool>| served.models.is_empty() && !served.pool.can_serve();
             match self.pools.iter().any(is_unheard) {
                 true => Refusal::unavailable(
@@ -77,7 +121,7 @@ impl Snapshot {
     /// The body of `/v1/models`, or of one model's entry.
     pub fn model_list(&self, only: Option<&str>) -> Result<Value, Refusal> {
         let cards: BTreeMap<_, _> =
-            self.by_model.iter().map(|(name, at)| (name.as_str(), &self.pools[*at].models[name])).collect();
+            self.by_model.iter().map(|(name, at)| (name.as_str(), &self.pools[at[0]].models[name])).collect();
         match only {
             Some(model) => cards.get(model).map(|card| (*card).clone()).ok_or_else(|| unknown_model(model)),
             None => Ok(json!({"object": "list", "data": Vec::from_iter(cards.values())})),

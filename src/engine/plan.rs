@@ -42,7 +42,7 @@ impl Plan {
         let mut prefill = Leg::new(request, target, shared.clone());
         let mut main = Leg::new(request, main, shared);
         let order = match (target.worker.engine, connector) {
-            (Engine::Sglang | Engine::Openai, _) => {
+            (Engine::Sglang, _) => {
                 sglang::plan::bootstrap(request, target, &mut prefill.edits, &mut main.edits);
                 Order::Together
             }
@@ -53,6 +53,10 @@ impl Plan {
             (Engine::Vllm, Connector::Mooncake) => {
                 vllm::plan::mooncake(request, target, &mut prefill.edits, &mut main.edits);
                 Order::Together
+            }
+            (Engine::Openai, _) => {
+                let message = "The prefill worker is not known to be SGLang or vLLM; the pool must state its `engine`.";
+                return Err(Refusal::unavailable("no_worker", message));
             }
         };
         Ok(Self { prefill: Some(prefill), main, order })
@@ -69,6 +73,11 @@ impl Leg {
                 Engine::Vllm | Engine::Openai => leg.rank_header = Some(rank),
             }
         }
+        if let Some(salt) = &request.tenant_salt
+            && takes_salt(target.worker.engine, request)
+        {
+            leg.edits.set("cache_salt", salt);
+        }
         leg
     }
 
@@ -76,6 +85,17 @@ impl Leg {
     pub fn unread(request: &Request, target: &Target) -> Self {
         Self { edits: Edits::default(), rank_header: target.rank_for_worker(request.rank.is_some()) }
     }
+}
+
+/// A salt of the client's own is always replaced, so that it can never be another tenant's.
+fn takes_salt(engine: Engine, request: &Request) -> bool {
+    let is_known = match engine {
+        Engine::Sglang => sglang::plan::takes_salt(request),
+        Engine::Vllm => vllm::plan::takes_salt(request),
+        // It may refuse a field that it does not know.
+        Engine::Openai => false,
+    };
+    is_known || request.body.get("cache_salt").is_some()
 }
 
 /// Refuses a request that no plan could be made for. `disaggregated` is the engine, if prefill and decode are apart.

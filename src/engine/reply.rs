@@ -1,13 +1,34 @@
 //! What each engine's replies say beyond their status.
 
-use super::sglang;
+use memchr::memmem;
+
+use super::{openai, sglang, vllm};
 use crate::config::Engine;
 use crate::error::Refusal;
 
 /// The failure that a prefill reply with a good status reports in its body, if any.
 pub fn prefill_failure(engine: Engine, reply: &[u8]) -> Option<Refusal> {
     match engine {
-        Engine::Sglang | Engine::Openai => sglang::reply::failure_within(reply),
-        Engine::Vllm => None,
+        Engine::Sglang => sglang::reply::failure_within(reply),
+        Engine::Vllm | Engine::Openai => None,
+    }
+}
+
+/// Whether an error's text says that the request does not fit the worker's context.
+pub fn says_too_long(engine: Engine, error: &[u8]) -> bool {
+    let phrases = match engine {
+        Engine::Sglang => sglang::reply::TOO_LONG,
+        Engine::Vllm => vllm::reply::TOO_LONG,
+        Engine::Openai => openai::reply::TOO_LONG,
+    };
+    phrases.iter().any(|phrase| memmem::find(error, phrase.as_bytes()).is_some())
+}
+
+/// A route that answers at once, without generating, and that fails once the engine has died.
+pub fn vitals_route(engine: Engine) -> &'static str {
+    match engine {
+        Engine::Sglang => sglang::reply::VITALS_ROUTE,
+        Engine::Vllm => vllm::reply::VITALS_ROUTE,
+        Engine::Openai => openai::reply::VITALS_ROUTE,
     }
 }

@@ -33,11 +33,18 @@ pub fn strips_field(name: &[u8], trusted: bool) -> bool {
         | b"custom_labels"
         | b"no_logs"
         | b"log_metrics"
+        | b"disaggregated_params"
+        | b"lora_request"
         | b"request_id" => !trusted,
         // `nested_edits` puts a clean copy back.
         b"vllm_xargs" => true,
         _ => is_transfer_field(name) || name.starts_with(b"bootstrap_"),
     }
+}
+
+/// Whether a field that the gateway adds tells of the fleet or of a tenant, so that no client may see it.
+pub fn is_private_field(name: &str) -> bool {
+    name == "cache_salt" || (name != "vllm_xargs" && strips_field(name.as_bytes(), true))
 }
 
 pub fn strips_header(name: &HeaderName, trusted: bool) -> bool {

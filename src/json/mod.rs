@@ -8,4 +8,4 @@ mod text;
 pub use object::{MAX_FIELDS, Object, Value};
 pub use scan::{Error, MAX_DEPTH, Token, walk};
 pub use splice::Edits;
-pub use text::{respell, unescape};
+pub use text::{respell, split_between_escapes, unescape};

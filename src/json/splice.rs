@@ -33,6 +33,10 @@ impl Edits {
         }
     }
 
+    pub fn adds_fields(&self) -> bool {
+        !self.added.is_empty()
+    }
+
     /// Adds the edits of `other`, which must be to other fields.
     pub fn extend(&mut self, other: &Self) {
         self.removed.extend_from_slice(&other.removed);

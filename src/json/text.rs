@@ -14,6 +14,16 @@ pub fn respell<'a>(inside: &[u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
     decode(inside, scratch, |c| c < ' ' || c == '"' || c == '\\')
 }
 
+/// Splits a string's inside after about `length` bytes, where neither an escape nor a surrogate pair is cut.
+pub fn split_between_escapes(inside: &[u8], length: usize) -> (&[u8], &[u8]) {
+    let is_boundary = |at: &usize| match (&inside[at.saturating_sub(6)..*at], &inside[*at..]) {
+        ([.., b'\\'], _) => false,
+        (_, after @ [b'\\', ..]) => !matches!(code_unit(after), Some(0xdc00..0xe000)),
+        (before, _) => !before.contains(&b'\\'),
+    };
+    inside.split_at((length..inside.len()).find(is_boundary).unwrap_or(inside.len()))
+}
+
 #[inline(always)]
 fn decode<'a>(mut rest: &[u8], scratch: &'a mut Vec<u8>, stays_escaped: impl Fn(char) -> bool) -> &'a [u8] {
     // No character is longer than its escape.
@@ -72,4 +82,22 @@ fn code_unit(text: &[u8]) -> Option<u32> {
     let digits = (hex & 0x0f0f_0f0f) + 9 * (hex >> 6 & 0x0101_0101);
     let pairs = (digits | digits >> 4) & 0x00ff_00ff;
     Some((pairs | pairs >> 8) & 0xffff)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_string_reads_the_same_wherever_it_is_split() {
+        let parts =
+            ["a", "u", "d", "é", r"\\", r"\n", r"\/", r"\u0041", r"\u4e2d", r"\ud83d\ude42", r"\ud83d", r"\ude42"];
+        for seed in 0..2000 {
+            let random = &mut fastrand::Rng::with_seed(seed);
+            let text = String::from_iter((0..20).map(|_| parts[random.usize(..parts.len())]));
+            let (first, rest) = split_between_escapes(text.as_bytes(), random.usize(1..60));
+            let respelled = |inside| respell(inside, &mut Vec::new()).to_vec();
+            assert_eq!([respelled(first), respelled(rest)].concat(), respelled(text.as_bytes()), "{text}");
+        }
+    }
 }

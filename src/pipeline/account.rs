@@ -57,6 +57,9 @@ impl Account {
     }
 
     pub fn routed(&mut self, ServedPool { pool, metrics, .. }: &ServedPool) {
+        if self.metrics.as_ref().is_some_and(|known| Arc::ptr_eq(known, metrics)) && self.summary.arrival.is_none() {
+            return;
+        }
         self.summary.pool = Some(pool.name.clone());
         self.metrics = Some(metrics.clone());
         self.fleet = Some(pool.state.fleet.clone());

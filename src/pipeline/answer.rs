@@ -8,6 +8,7 @@ use crate::clock::Seconds;
 use crate::engine::sglang::reply::PromptLogprobs;
 use crate::error::Refusal;
 use crate::fleet::{Lease, Target};
+use crate::json::Edits;
 use crate::upstream::Reply;
 
 pub struct Answer {
@@ -21,11 +22,13 @@ pub struct Answer {
     pub prefill: Option<AbortOnDropHandle<Result<Bytes, Box<Failure>>>>,
     /// To be merged into a stream.
     pub logprobs: Option<PromptLogprobs>,
+    /// What was added to a stream's request, and must be taken out of an error within it.
+    pub added: Option<Box<Edits>>,
 }
 
 impl Answer {
     pub fn new(reply: Reply, target: Target, lease: Option<Lease>) -> Self {
-        Self { reply, target, lease, deadline: None, prefill: None, logprobs: None }
+        Self { reply, target, lease, deadline: None, prefill: None, logprobs: None, added: None }
     }
 
     /// A worker's own error is passed on. Any other failure is told in the gateway's words.
@@ -36,8 +39,8 @@ impl Answer {
         }
     }
 
-    /// The length of the body that the client will get, if it is known.
+    /// The length of the body that the client will get, if it is known. A stream may be edited on its way.
     pub fn length(&self) -> Option<u64> {
-        self.reply.remaining().filter(|_| self.logprobs.is_none())
+        self.reply.remaining().filter(|_| !self.reply.is_event_stream)
     }
 }

@@ -1,5 +1,6 @@
 //! Gathers a request's body, within the limits on its size, its pace and all bodies together.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
@@ -8,6 +9,7 @@ use http::{HeaderMap, StatusCode};
 
 use crate::clock::{self, Seconds};
 use crate::config::{Config, Limits};
+use crate::control::Tenant;
 use crate::error::Refusal;
 
 /// The room that a declared length gets on trust. More is given only in step with what has come.
@@ -33,11 +35,14 @@ pub struct BodyBuffer<'a> {
 struct Counted {
     bytes: Bytes,
     count: usize,
+    /// The count of the tenant, where there are others to leave room for.
+    tenant: Option<Arc<AtomicUsize>>,
 }
 
 impl<'a> BodyBuffer<'a> {
-    pub(super) fn new(headers: &HeaderMap, config: &'a Config, started: Seconds) -> Self {
-        let counted = Counted { bytes: Bytes::new(), count: 0 };
+    pub(super) fn new(headers: &HeaderMap, tenant: Option<&Tenant>, config: &'a Config, started: Seconds) -> Self {
+        let tenant = tenant.filter(|_| config.tenants.len() > 1).map(|tenant| tenant.buffered.clone());
+        let counted = Counted { bytes: Bytes::new(), count: 0, tenant };
         Self { declared: declared_size(headers), joined: Vec::new(), counted, config, started }
     }
 
@@ -84,7 +89,14 @@ impl Counted {
         check_size(count, limits)?;
         let more = count - self.count;
         self.count = count;
-        if more > 0 && BUFFERED.fetch_add(more, Ordering::Relaxed) + more > limits.buffered.bytes() {
+        if more == 0 {
+            return Ok(());
+        }
+        let total = BUFFERED.fetch_add(more, Ordering::Relaxed) + more;
+        // A tenant must leave as much free as its other bodies take, so it stops at about half of what others leave it.
+        let other_bodies =
+            self.tenant.as_ref().map_or(0, |tenant| tenant.fetch_add(more, Ordering::Relaxed) + more - count);
+        if total + other_bodies > limits.buffered.bytes() {
             return Err(Refusal::unavailable("overloaded", "The gateway has no room for more request bodies."));
         }
         Ok(())
@@ -100,6 +112,9 @@ impl AsRef<[u8]> for Counted {
 impl Drop for Counted {
     fn drop(&mut self) {
         BUFFERED.fetch_sub(self.count, Ordering::Relaxed);
+        if let Some(tenant) = &self.tenant {
+            tenant.fetch_sub(self.count, Ordering::Relaxed);
+        }
     }
 }
 

@@ -1,34 +1,41 @@
 //! Runs a plan's legs up to the point where the client can be answered. When one fails, dropping the other closes it.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::StatusCode;
 use pingora::http::RequestHeader;
 use smallvec::SmallVec;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::answer::Answer;
 use super::client::Client;
-use super::failure::{Cause, Failure};
-use super::headers;
+use super::failure::{Cause, Failure, record_refusal};
+use super::redact::Redactor;
 use super::route::Search;
-use crate::clock;
+use super::watchdog::Watchdog;
+use super::{headers, preamble};
+use crate::clock::{self, Seconds};
 use crate::control::ServedPool;
 use crate::engine::plan::{Leg, Order, Plan};
 use crate::engine::sglang::reply::PromptLogprobs;
 use crate::engine::{self, sanitize, vllm};
 use crate::error::Refusal;
 use crate::fleet::Lease;
-use crate::json::Edits;
+use crate::json::{Edits, Value};
 use crate::request::Request;
+use crate::request::route::STORED_RESPONSE;
 use crate::scheduler::Placement;
 use crate::throttle::throttled;
 use crate::upstream::Reply;
 
 /// For the replies that must be read whole: prefill's, and decode's when logprobs are merged in.
 const MAX_WHOLE_REPLY: usize = 256 << 20;
+
+/// An error that must be redacted is read whole, within these limits.
+const MAX_ERROR: usize = 1 << 20;
+const ERROR_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Copying a body this small costs less than the kernel's path for a list of slices.
 const COPIED_BYTES: usize = 8 << 10;
@@ -68,49 +75,46 @@ impl Dispatch {
         Ok(Self { prefill, main: outgoing((plan.main, placement.main)), order: plan.order })
     }
 
-    pub async fn send(self, timeout: Duration) -> Result<Answer, Box<Failure>> {
-        let main_target = self.main.lease.target().clone();
-        let prefill_target = self.prefill.as_ref().map(|leg| leg.lease.target().clone());
-        let deadline = clock::now() + timeout.as_secs_f64();
-        let prefilled = AtomicBool::new(false);
-        let legs = std::pin::pin!(async {
-            match (self.prefill, self.order) {
-                (None, _) => self.main.answer(false).await,
-                (Some(prefill), Order::InTurn) => Box::pin(in_turn(*prefill, self.main, &prefilled)).await,
-                (Some(prefill), Order::Together) => Box::pin(together(*prefill, self.main, &prefilled)).await,
-            }
-        });
-        if let Ok(answer) = tokio::time::timeout(timeout, legs).await {
-            return answer.map(|answer| Answer { deadline: Some(deadline), ..answer });
+    pub fn watchdog(&self, timeout: Seconds) -> Watchdog {
+        let prefill = self.prefill.as_ref().map(|leg| leg.lease.target().clone());
+        Watchdog::new(prefill, self.main.lease.target().clone(), self.order, timeout)
+    }
+
+    /// Sends the legs, and sets `prefilled` when a prefill leg has ended.
+    pub async fn send(self, prefilled: &OnceLock<Seconds>) -> Result<Answer, Box<Failure>> {
+        match (self.prefill, self.order) {
+            (None, _) => self.main.answer().await,
+            (Some(prefill), Order::InTurn) => Box::pin(in_turn(*prefill, self.main, prefilled)).await,
+            (Some(prefill), Order::Together) => Box::pin(together(*prefill, self.main, prefilled)).await,
         }
-        // Legs that go together wait for each other, so either may be the one that is stuck.
-        let prefill = prefill_target.filter(|_| !prefilled.load(Ordering::Relaxed));
-        let main = Some(main_target).filter(|_| prefill.is_none() || self.order == Order::Together);
-        Err(Box::new(Failure { targets: prefill.into_iter().chain(main).collect(), cause: Cause::timed_out() }))
     }
 }
 
-async fn in_turn(prefill: Outgoing, mut decode: Outgoing, prefilled: &AtomicBool) -> Result<Answer, Box<Failure>> {
+async fn in_turn(
+    prefill: Outgoing,
+    mut decode: Outgoing,
+    prefilled: &OnceLock<Seconds>,
+) -> Result<Answer, Box<Failure>> {
     let worker = prefill.lease.target().worker.clone();
     let reply = prefill.run_to_end().await?;
-    prefilled.store(true, Ordering::Relaxed);
+    _ = prefilled.set(clock::now());
     if !vllm::plan::relay(reply, &mut decode.edits) {
         decode.served.metrics.missing_transfers.inc();
         throttled!(warn, "{} gave no kv_transfer_params, so decode prefills again; is it running NIXL?", worker.url());
     }
-    decode.answer(false).await
+    decode.answer().await
 }
 
-async fn together(prefill: Outgoing, decode: Outgoing, prefilled: &AtomicBool) -> Result<Answer, Box<Failure>> {
+async fn together(prefill: Outgoing, decode: Outgoing, prefilled: &OnceLock<Seconds>) -> Result<Answer, Box<Failure>> {
     let wants_logprobs = engine::plan::merges_logprobs(prefill.lease.target().worker.engine, &decode.request);
     let mut prefill = Box::pin(prefill.run_to_end());
-    let mut decode = std::pin::pin!(decode.answer(true));
+    let mut decode = std::pin::pin!(decode.answer());
     // Until decode's answer begins, prefill's failure can still be retried or shown.
     let (reply, mut answer) = tokio::select! {
         biased;
         reply = &mut prefill => {
             let reply = reply?;
-            prefilled.store(true, Ordering::Relaxed);
+            _ = prefilled.set(clock::now());
             (reply, decode.await?)
         }
         answer = &mut decode => {
@@ -135,29 +139,58 @@ async fn together(prefill: Outgoing, decode: Outgoing, prefilled: &AtomicBool) -
 }
 
 impl Outgoing {
-    /// Sends the leg, and waits until its answer has begun.
-    async fn answer(mut self, awaits_body: bool) -> Result<Answer, Box<Failure>> {
+    /// Sends the leg, and waits for a stream's first token or the first bytes of any other answer.
+    async fn answer(mut self) -> Result<Answer, Box<Failure>> {
+        let reply = match self.begin().await {
+            Ok(reply) => reply,
+            Err(cause) => return Err(self.fail(cause)),
+        };
+        let added = (reply.is_event_stream && self.edits.adds_fields()).then(|| Box::new(self.edits));
+        Ok(Answer { added, ..Answer::new(reply, self.lease.target().clone(), Some(self.lease)) })
+    }
+
+    async fn begin(&mut self) -> Result<Reply, Cause> {
         let mut reply = self.send().await?;
-        if awaits_body || !reply.is_event_stream {
-            reply.peek().await.map_err(|error| self.failure(error))?;
+        let route = self.request.route;
+        // A background response's client needs the id in the first event, to cancel it or come back to it.
+        let is_background = || self.request.body.get("background").is_some_and(Value::is_true);
+        if !(reply.is_event_stream && route.generates()) || is_background() {
+            reply.peek().await?;
+            return Ok(reply);
         }
-        Ok(Answer::new(reply, self.lease.target().clone(), Some(self.lease)))
+        let Some(status) = preamble::hold(&mut reply, &mut self.lease, route.kind).await? else { return Ok(reply) };
+        if let Some(redactor) = Redactor::new(&self.edits) {
+            reply.unread(redactor.body(reply.peeked()));
+        }
+        Err(Cause::Answered(status, reply.into()))
     }
 
     /// Prefill's whole reply. Closing any sooner would abort the transfer.
     async fn run_to_end(mut self) -> Result<Bytes, Box<Failure>> {
-        let mut reply = self.send().await?;
-        reply.peek().await.map_err(|error| self.failure(error))?;
-        self.lease.first_token(clock::now());
-        let whole = reply.collect(MAX_WHOLE_REPLY).await.map_err(|error| self.failure(error))?;
-        if let Some(refusal) = engine::reply::prefill_failure(self.lease.target().worker.engine, &whole) {
-            return Err(self.failure(Cause::Reported(refusal)));
+        match self.read_whole().await {
+            Ok(whole) => {
+                self.lease.complete(clock::now(), 1);
+                Ok(whole)
+            }
+            Err(cause) => Err(self.fail(cause)),
         }
-        self.lease.complete(clock::now(), 1);
-        Ok(whole)
     }
 
-    async fn send(&mut self) -> Result<Reply, Box<Failure>> {
+    async fn read_whole(&mut self) -> Result<Bytes, Cause> {
+        let mut reply = self.send().await?;
+        reply.peek().await?;
+        self.lease.first_token(clock::now());
+        let whole = reply.collect(MAX_WHOLE_REPLY).await?;
+        let Some(mut refusal) = engine::reply::prefill_failure(self.lease.target().worker.engine, &whole) else {
+            return Ok(whole);
+        };
+        if let Some(redactor) = Redactor::new(&self.edits) {
+            refusal.message = redactor.text(&refusal.message);
+        }
+        Err(Cause::Reported(refusal))
+    }
+
+    async fn send(&mut self) -> Result<Reply, Cause> {
         let mut parts = match self.request.body.text().is_empty() {
             true => SmallVec::new(),
             false => self.edits.apply(&self.request.body, |name| sanitize::strips_field(name, self.trusted)),
@@ -172,16 +205,37 @@ impl Outgoing {
             parts.drain(..).for_each(|part| self.head.extend_from_slice(part));
         }
         parts.insert(0, &self.head);
-        let cause = match self.lease.target().worker.endpoint.send(&self.served.dialer, &parts).await {
-            Ok(reply) if reply.status.is_success() => return Ok(reply),
-            Ok(reply) => Cause::Answered(reply.status, reply.into()),
-            Err(error) => error.into(),
-        };
-        self.lease.retract(&self.request);
-        Err(self.failure(cause))
+        let reply = self.lease.target().worker.endpoint.send(&self.served.dialer, &parts).await?;
+        if reply.status.is_success() {
+            return Ok(reply);
+        }
+        Err(Box::pin(read_error(reply, Redactor::new(&self.edits))).await)
     }
 
-    fn failure(&self, cause: impl Into<Cause>) -> Box<Failure> {
-        Failure::of(self.lease.target(), cause)
+    fn fail(self, cause: Cause) -> Box<Failure> {
+        let failure = Failure::of(self.lease.target(), cause);
+        self.lease.retract(&self.request);
+        // A worker that lacks a stored response is right to say so.
+        if let Some(status) = failure.cause.status().filter(StatusCode::is_client_error)
+            && *self.request.route != STORED_RESPONSE
+        {
+            record_refusal(self.lease, status);
+        }
+        failure
     }
+}
+
+/// Reads as much of an error as it takes to redact it, and to see why a 400 was given.
+async fn read_error(mut reply: Reply, redactor: Option<Redactor>) -> Cause {
+    let status = reply.status;
+    if let Some(redactor) = redactor {
+        let Ok(Ok(body)) = tokio::time::timeout(ERROR_TIMEOUT, reply.collect(MAX_ERROR)).await else {
+            let message = format!("The worker answered {status}, with a body that is too large or broke off.");
+            return Cause::Reported(Refusal::new(status, "worker_failed", message));
+        };
+        reply.replace_body(redactor.body(&body));
+    } else if status == StatusCode::BAD_REQUEST {
+        _ = tokio::time::timeout(ERROR_TIMEOUT, reply.peek()).await;
+    }
+    Cause::Answered(status, reply.into())
 }

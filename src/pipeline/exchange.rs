@@ -15,15 +15,17 @@ use super::body::{self, BodyBuffer};
 use super::client::Client;
 use super::dispatch::Dispatch;
 use super::downstream::Downstream;
-use super::failure::{Cause, Failure, Interruption, record_failure};
+use super::failure::{Cause, Failure, Fault, Interruption, record_failure, record_refusal};
 use super::passthrough::Passthrough;
 use super::pump::ResponsePump;
+use super::quarantine::Quarantine;
 use super::retry::Retries;
 use super::route::{self, Search};
 use super::sink::Stop;
 use super::stored::{self, StoredResponses};
+use super::watchdog::Alarm;
 use super::{headers, prepare, respond};
-use crate::clock;
+use crate::clock::{self, Seconds};
 use crate::config::Timeouts;
 use crate::control::{Gateway, Settings};
 use crate::engine::plan;
@@ -36,6 +38,7 @@ use crate::scheduler::Placement;
 pub struct Pipeline {
     gateway: Arc<Gateway>,
     stored: StoredResponses,
+    quarantine: Quarantine,
 }
 
 pub struct Exchange {
@@ -48,7 +51,7 @@ pub struct Exchange {
 
 impl Pipeline {
     pub fn new(gateway: Arc<Gateway>) -> Arc<Self> {
-        Arc::new(Self { gateway, stored: StoredResponses::default() })
+        Arc::new(Self { gateway, stored: StoredResponses::default(), quarantine: Quarantine::default() })
     }
 
     pub fn begin(self: &Arc<Self>) -> Exchange {
@@ -89,7 +92,12 @@ impl Exchange {
 
     /// Reads the body and scans it once, which extracts the model and the rank that the client named.
     pub async fn prepare(&self, downstream: &mut impl Downstream, route: &'static Route) -> Result<Arc<Request>, Stop> {
-        let buffer = BodyBuffer::new(&downstream.head().headers, &self.settings.config, self.account.summary.started);
+        let buffer = BodyBuffer::new(
+            &downstream.head().headers,
+            self.client.tenant.as_deref(),
+            &self.settings.config,
+            self.account.summary.started,
+        );
         let body = downstream.read_body(buffer).await?;
         let headers = downstream.head().headers.clone();
         Ok(prepare::parse(route, headers, body, &self.client, &self.settings).await?.into())
@@ -98,6 +106,11 @@ impl Exchange {
     /// Finds the request's pool, and refuses what no worker there could be sent.
     pub async fn route(&mut self, head: &RequestHeader, request: Arc<Request>) -> Result<Search, Refusal> {
         let Pipeline { gateway, stored, .. } = &*self.pipeline;
+        if let Some(model) = &request.model
+            && gateway.snapshot.load().is_unknown(model)
+        {
+            Box::pin(gateway.look_for_model(model)).await;
+        }
         let follows = request.string("previous_response_id").filter(|_| request.route.kind == Kind::Responses);
         let fetches = stored_response_id(&head.method, head.uri.path());
         let holder = match follows.as_deref().or(fetches) {
@@ -105,7 +118,7 @@ impl Exchange {
             None => None,
         };
         let (bound, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
-        let served = route::pool_for(gateway, &request, bound.as_deref());
+        let served = route::pool_for(gateway, &request, bound.as_deref(), &[]);
         let served = served.map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
         self.account.routed(&served);
         plan::validate(&request, self.client.is_trusted(), served.pool.disaggregated)?;
@@ -124,12 +137,13 @@ impl Exchange {
     /// round again for as long as a failure can be hidden from the client.
     pub async fn attempt(&mut self, downstream: &mut impl Downstream, mut search: Search) -> Result<(), Stop> {
         let kind = search.request().route.kind;
-        let mut retries = Retries::default();
+        let is_stored = search.request().body.get("store").is_none_or(|store| store.is_true());
+        let mut retries = Retries::new(self.pipeline.quarantine.strikes_of(search.request()));
         loop {
             let Some(answer) = self.try_once(downstream, &mut search, &mut retries).await? else { continue };
             // The client is about to get a token. A stream that breaks after that is cut, so the body can go.
             drop((search, retries));
-            return match self.relay(downstream, answer, kind).await {
+            return match self.relay(downstream, answer, kind, is_stored).await {
                 Ok(()) => Ok(()),
                 Err(Interruption::Stopped(stop)) => Err(stop),
                 Err(Interruption::Failed(failure)) => Err(self.fail(&failure).into()),
@@ -144,54 +158,87 @@ impl Exchange {
         search: &mut Search,
         retries: &mut Retries,
     ) -> Result<Option<Answer>, Stop> {
-        let placement = match (self.place(downstream, search).await, retries.last.take()) {
+        let _turn = match &retries.strikes {
+            Some(strikes) => {
+                strikes.check()?;
+                Some(Box::pin(unless_closed(downstream, self.pipeline.quarantine.turn())).await?)
+            }
+            None => None,
+        };
+        let placed = match retries.reserved.take() {
+            Some(placement) => Ok(*placement),
+            None => self.place(downstream, search).await,
+        };
+        self.account.routed(&search.served);
+        let placement = match (placed, retries.last.take()) {
             (Err(Stop::Refused(_)), Some(failure)) => return Ok(Some(Answer::of_failure(*failure)?)),
             (placed, _) => placed?,
         };
+        let Pipeline { gateway, quarantine, .. } = &*self.pipeline;
+        if let Some(strikes) = &retries.strikes {
+            quarantine.check_risk(strikes, search, &placement)?;
+        }
+        self.account.placed(&placement);
+
         let config = &self.settings.config;
         if search.routing.attempt == 1 {
             search.served.retries.earn(config.retries.budget);
         }
         let timeout = if search.request().stream { config.timeouts.first_byte } else { config.timeouts.whole_answer };
         let dispatch = Dispatch::new(downstream.head(), &self.client, search, placement)?;
-        let failure = tokio::select! {
+        let watchdog = dispatch.watchdog(timeout.as_seconds());
+        let alarm = tokio::select! {
             biased;
-            outcome = dispatch.send(timeout.0) => match outcome {
+            outcome = dispatch.send(&watchdog.prefilled) => match outcome {
                 Ok(answer) => {
                     retries.succeeded(&config.health);
-                    return Ok(Some(answer));
+                    quarantine.acquit(search.request());
+                    return Ok(Some(Answer { deadline: Some(watchdog.deadline), ..answer }));
                 }
-                Err(failure) => failure,
+                Err(failure) => Alarm::Failed(failure),
             },
             () = downstream.closed() => return Err(Stop::ClientLeft),
+            alarm = watchdog.watch(gateway, search, retries.may_move(search, config)) => alarm,
+        };
+        Ok(Box::pin(self.recover(alarm, watchdog.sent, search, retries)).await?)
+    }
+
+    /// Readies the search for another attempt after one that was `sent` then, or gives the worker's error to pass on.
+    /// It does not watch the client, since a request that crashes workers must be found out even if its client has left.
+    async fn recover(
+        &self,
+        alarm: Alarm,
+        sent: Seconds,
+        search: &mut Search,
+        retries: &mut Retries,
+    ) -> Result<Option<Answer>, Refusal> {
+        let failure = match alarm {
+            Alarm::Failed(failure) => failure,
+            Alarm::Moved(elsewhere) => {
+                *search = elsewhere.0;
+                retries.moved(elsewhere.1);
+                return Ok(None);
+            }
         };
         self.fail(&failure);
-        match retries.retry(failure, search, config) {
+        let is_suspect = retries.has_seen_a_crash || retries.strikes.is_some();
+        retries.note(self.pipeline.quarantine.investigate(&failure, search, sent, is_suspect).await)?;
+        match retries.retry(failure, search, &self.settings.config) {
             Ok(()) => Ok(None),
-            Err(failure) => Ok(Some(Answer::of_failure(*failure)?)),
+            Err(failure) => Answer::of_failure(*failure).map(Some),
         }
     }
 
     /// Gets a target for each leg, waiting in the queue if the script says so.
     async fn place(&mut self, downstream: &mut impl Downstream, search: &mut Search) -> Result<Placement, Stop> {
         let gateway = &self.pipeline.gateway;
-        let outcome = match search.submit(gateway) {
-            Some(outcome) => outcome.map_err(Stop::from),
-            None => {
-                let since = clock::now();
-                let outcome = tokio::select! {
-                    biased;
-                    outcome = Box::pin(search.wait(gateway)) => outcome.map_err(Stop::from),
-                    () = downstream.closed() => Err(Stop::ClientLeft),
-                };
-                self.account.summary.queued += clock::now() - since;
-                outcome
-            }
-        };
-        self.account.routed(&search.served);
-        let placement = outcome?;
-        self.account.placed(&placement);
-        Ok(placement)
+        if let Some(outcome) = search.submit(gateway) {
+            return Ok(outcome?);
+        }
+        let since = clock::now();
+        let waited = Box::pin(unless_closed(downstream, search.wait(gateway))).await;
+        self.account.summary.queued += clock::now() - since;
+        Ok(waited??)
     }
 
     async fn relay(
@@ -199,6 +246,7 @@ impl Exchange {
         downstream: &mut impl Downstream,
         answer: Answer,
         kind: Kind,
+        is_stored: bool,
     ) -> Result<(), Interruption> {
         let started = self.account.summary.started;
         let idle = self.timeouts().idle.as_seconds();
@@ -209,7 +257,7 @@ impl Exchange {
         loop {
             let outcome;
             (pump, outcome) = downstream.run(pump).await?;
-            let outcome = outcome.map(|chunk| self.take_note(&mut pump, chunk));
+            let outcome = outcome.map(|chunk| self.take_note(&mut pump, chunk, is_stored));
             self.account.summary.first_token = pump.first_token.map(|at| at - started);
             self.account.summary.chunks = pump.chunks;
             match outcome {
@@ -230,10 +278,10 @@ impl Exchange {
     }
 
     /// Acts on a chunk before the client sees it, so that its next request finds the id known, or this request gone.
-    fn take_note(&mut self, pump: &mut ResponsePump, chunk: Bytes) -> Bytes {
+    fn take_note(&mut self, pump: &mut ResponsePump, chunk: Bytes, is_stored: bool) -> Bytes {
         let summary = &mut self.account.summary;
-        if let Some(id) = pump.inspector.id.take() {
-            self.pipeline.stored.remember(id, summary, &self.settings.config.limits);
+        if let Some(id) = pump.inspector.id.take().filter(|_| is_stored) {
+            self.pipeline.stored.remember(&id, summary, &self.settings.config.limits);
         }
         if let Some(error) = pump.inspector.error.take()
             && pump.answer.reply.status.is_success()
@@ -241,6 +289,7 @@ impl Exchange {
         {
             // The client gets the worker's own event. The target must not look quick for having failed.
             pump.answer.lease = None;
+            pump.start_redacting();
             summary.status = error.status().unwrap_or(StatusCode::BAD_GATEWAY);
             if let Some(fleet) = &self.account.fleet
                 && error.status().is_some_and(|status| status.is_server_error())
@@ -332,9 +381,11 @@ impl Exchange {
     pub async fn place_unread(&mut self, downstream: &mut impl Downstream, pool: &str) -> Result<Passthrough, Stop> {
         let headers = downstream.head().headers.clone();
         let request = prepare::parse(&PASSTHROUGH, headers, Bytes::new(), &self.client, &self.settings).await?;
-        let served = route::pool_for(&self.pipeline.gateway, &request, Some(pool))?;
+        let served = route::pool_for(&self.pipeline.gateway, &request, Some(pool), &[])?;
+        self.account.routed(&served);
         let mut search = Search::new(served, request.into(), Some(pool.into()));
         let placement = self.place(downstream, &mut search).await?;
+        self.account.placed(&placement);
         Ok(Passthrough::new(&search, placement.main))
     }
 
@@ -352,12 +403,33 @@ impl Exchange {
     /// Takes note of the worker's head. The passthrough is given back if its answer is a good one.
     pub fn forward_answer(&mut self, mut passthrough: Passthrough, head: &mut ResponseHeader) -> Option<Passthrough> {
         self.stamp(head);
-        passthrough.lease.first_token(clock::now());
-        Some(passthrough)
+        let lease = &mut passthrough.lease;
+        if Fault::of(head.status) == Fault::Unproven {
+            // An upload cannot be tried elsewhere to see whose fault it is.
+            let detail = "it answered with a server error";
+            record_failure(lease.fleet(), lease.target(), &self.settings.config.health, detail);
+        } else if head.status.is_client_error() {
+            record_refusal(passthrough.lease, head.status);
+        } else {
+            lease.first_token(clock::now());
+            return Some(passthrough);
+        }
+        None
     }
 
     pub fn forward_failed(&self, passthrough: Option<&Passthrough>, cause: Cause) -> Refusal {
-        let targets = passthrough.iter().map(|it| it.lease.target().clone()).collect();
+        let targets = Vec::from_iter(passthrough.map(|it| it.lease.target().clone()));
+        if let (Cause::Unreached(_), [target]) = (&cause, &targets[..]) {
+            target.worker.endpoint.suspect.notify_one();
+        }
         self.fail(&Failure { targets, cause })
+    }
+}
+
+async fn unless_closed<T>(downstream: &mut impl Downstream, work: impl Future<Output = T>) -> Result<T, Stop> {
+    tokio::select! {
+        biased;
+        done = work => Ok(done),
+        () = downstream.closed() => Err(Stop::ClientLeft),
     }
 }

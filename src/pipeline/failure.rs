@@ -5,8 +5,9 @@ use http::StatusCode;
 use super::sink::Stop;
 use crate::clock;
 use crate::config::Health;
+use crate::engine::reply::says_too_long;
 use crate::error::Refusal;
-use crate::fleet::{Fleet, Target};
+use crate::fleet::{Fleet, Lease, Target};
 use crate::throttle::throttled;
 use crate::upstream::{self, Reply};
 
@@ -24,13 +25,15 @@ pub struct Failure {
 }
 
 pub enum Cause {
+    /// The gateway could not open a connection, for want of something of its own.
+    Local(Refusal),
     /// The worker never saw the request.
     Unreached(Refusal),
     /// The connection broke.
     Broken(Refusal),
     /// The worker went silent.
     Silent(Refusal),
-    /// The worker answered with an error, which can be passed on.
+    /// The worker answered with an error, as its status or its stream's first event. The reply can be passed on.
     Answered(StatusCode, Box<Reply>),
     /// The worker reported an error in a way that cannot be passed on.
     Reported(Refusal),
@@ -39,11 +42,16 @@ pub enum Cause {
 /// The one classification of failures, from which retries and health both follow.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
+    Gateway,
     /// The request would fare no better elsewhere.
     Client,
-    Worker,
+    /// The request is too long for a context of this many tokens.
+    TooLong(u32),
+    /// The worker asks for a pause. It gets one once another has had room.
+    Busy,
     /// A server error may be the request's own doing. It is the worker's once another has done better.
     Unproven,
+    Worker,
 }
 
 impl Failure {
@@ -51,12 +59,33 @@ impl Failure {
         Box::new(Self { targets: vec![target.clone()], cause: cause.into() })
     }
 
+    pub fn fault(&self) -> Fault {
+        let (status, text) = match &self.cause {
+            Cause::Local(_) => return Fault::Gateway,
+            Cause::Unreached(_) | Cause::Broken(_) | Cause::Silent(_) => return Fault::Worker,
+            Cause::Answered(status, reply) => (*status, reply.peeked()),
+            Cause::Reported(refusal) => (refusal.status, refusal.message.as_bytes()),
+        };
+        if status == StatusCode::BAD_REQUEST
+            && let [Target { worker, .. }] = &self.targets[..]
+            && let Some(context) = worker.context_tokens
+            && says_too_long(worker.engine, text)
+        {
+            return Fault::TooLong(context);
+        }
+        Fault::of(status)
+    }
+
     /// Records what is known at once. What depends on the next attempt is left to `Retries`.
     pub fn record(&self, fleet: &Fleet, rules: &Health) {
-        if self.cause.fault() == Fault::Worker {
-            for target in &self.targets {
-                record_failure(fleet, target, rules, &self.cause.refusal().message);
+        match self.fault() {
+            Fault::Gateway => throttled!(error, "{}", self.cause.refusal().message),
+            Fault::Worker => {
+                for target in &self.targets {
+                    record_failure(fleet, target, rules, &self.cause.refusal().message);
+                }
             }
+            Fault::Client | Fault::TooLong(_) | Fault::Busy | Fault::Unproven => {}
         }
     }
 }
@@ -70,19 +99,26 @@ impl Cause {
         Self::Silent(Refusal::new(StatusCode::GATEWAY_TIMEOUT, "worker_timeout", "The worker did not answer in time."))
     }
 
-    pub(super) fn fault(&self) -> Fault {
+    pub(super) fn out_of_reach() -> Self {
+        Self::Silent(worker_failed("it is out of reach"))
+    }
+
+    /// The status of an error that the worker itself has told of.
+    pub(super) fn status(&self) -> Option<StatusCode> {
         match self {
-            Self::Unreached(_) | Self::Broken(_) | Self::Silent(_) => Fault::Worker,
-            Self::Answered(status, _) | Self::Reported(Refusal { status, .. }) => Fault::of(*status),
+            Self::Answered(status, _) | Self::Reported(Refusal { status, .. }) => Some(*status),
+            Self::Local(_) | Self::Unreached(_) | Self::Broken(_) | Self::Silent(_) => None,
         }
     }
 
     /// The gateway's own words for it. A worker's answer needs them only if it is prefill's and comes late.
     pub(super) fn refusal(&self) -> Refusal {
         match self {
-            Self::Unreached(refusal) | Self::Broken(refusal) | Self::Silent(refusal) | Self::Reported(refusal) => {
-                refusal.clone()
-            }
+            Self::Local(refusal)
+            | Self::Unreached(refusal)
+            | Self::Broken(refusal)
+            | Self::Silent(refusal)
+            | Self::Reported(refusal) => refusal.clone(),
             Self::Answered(status, _) => Refusal::new(*status, "prefill_failed", format!("Prefill answered {status}.")),
         }
     }
@@ -91,6 +127,7 @@ impl Cause {
 impl Fault {
     pub fn of(status: StatusCode) -> Self {
         match status.as_u16() {
+            429 => Self::Busy,
             500 | 502..=504 => Self::Unproven,
             _ => Self::Client,
         }
@@ -100,7 +137,10 @@ impl Fault {
 impl From<upstream::Error> for Cause {
     fn from(error: upstream::Error) -> Self {
         match error {
-            upstream::Error::Local(_) | upstream::Error::Connect(_) => Self::Unreached(worker_failed(error)),
+            upstream::Error::Local(detail) => {
+                Self::Local(Refusal::unavailable("overloaded", format!("No worker can be reached: {detail}.")))
+            }
+            upstream::Error::Connect(_) => Self::Unreached(worker_failed(error)),
             upstream::Error::Transfer(_) => Self::broken(error),
         }
     }
@@ -135,4 +175,13 @@ pub fn record_failure(fleet: &Fleet, target: &Target, rules: &Health, detail: &s
     if fleet.record_failure(target, clock::now(), rules) {
         log::warn!("{url} rank {rank} is set aside for now");
     }
+}
+
+/// Ends the lease of a request that got a client error, which is not counted against the target.
+pub fn record_refusal(lease: Lease, status: StatusCode) {
+    // A wrong port or key looks the same, and only the health check can tell.
+    if matches!(status.as_u16(), 401 | 403..=405) {
+        lease.target().worker.endpoint.suspect.notify_one();
+    }
+    lease.refused(clock::now());
 }

@@ -1,6 +1,6 @@
 //! Which headers cross the gateway in each direction, and which it adds.
 
-use http::header::{AUTHORIZATION, CONNECTION};
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use pingora::http::ResponseHeader;
 
@@ -65,6 +65,10 @@ pub fn appending_to(head: &mut Vec<u8>) -> impl FnMut(&str, &[&[u8]]) {
 /// Adds the gateway's own headers to an answer. They name the workers of a summary that is to be `shown`.
 pub fn for_client(head: &mut ResponseHeader, client: &Client, shown: Option<&Summary>) {
     set(head, REQUEST_ID, client.request_id.clone());
+    if head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
+        // nginx would otherwise pass the tokens on in lumps.
+        set(head, HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no"));
+    }
     if let Some(summary) = shown {
         show(head, ["x-shunter-worker", "x-shunter-rank"], &summary.target);
         show(head, ["x-shunter-prefill-worker", "x-shunter-prefill-rank"], &summary.prefill);

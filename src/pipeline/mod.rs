@@ -5,7 +5,9 @@
 //! | admit | `admit`, `client` |
 //! | prepare | `body`, `prepare` |
 //! | route | `route`, `stored` |
-//! | attempt | `dispatch`, `failure`, `retry`; then `pump` and `inspector` for the answer |
+//! | attempt, up to the first token | `dispatch`, `preamble`, `watchdog` |
+//! | attempt, if that fails | `failure`, `retry`, `quarantine`, `redact` |
+//! | attempt, from the first token | `answer`, `pump`, `inspector` |
 //! | respond | `respond`, `headers`, `account` |
 
 mod account;
@@ -20,13 +22,20 @@ mod failure;
 mod headers;
 mod inspector;
 mod passthrough;
+mod preamble;
 mod prepare;
 mod pump;
+mod quarantine;
+mod redact;
 mod respond;
 mod retry;
 mod route;
 mod sink;
 mod stored;
+#[cfg(test)]
+mod tests;
+mod vitals;
+mod watchdog;
 
 pub use account::open_requests;
 pub use admit::Purpose;

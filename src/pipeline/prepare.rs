@@ -19,20 +19,31 @@ pub async fn parse(
     client: &Client,
     settings: &Settings,
 ) -> Result<Request, Refusal> {
-    let tenant = client.tenant_name();
-    if route.prompt.is_empty() {
-        return Request::new(route, headers, Object::default(), tenant);
-    }
-    if body.len() <= INLINE_BYTES {
-        return Request::parse(route, headers, body, tenant);
-    }
-    let needs_hashes = settings.policies.values().any(|policy| policy.reads_prompt);
+    let is_large = body.len() > INLINE_BYTES;
+    let tenant = client.tenant.clone();
     let parse = move || {
-        let request = Request::parse(route, headers, body, tenant)?;
-        if needs_hashes {
-            request.prompt();
+        let name = tenant.as_ref().map(|tenant| tenant.name.clone());
+        let mut request = match route.prompt {
+            [] => Request::new(route, headers, Object::default(), name)?,
+            _ => Request::parse(route, headers, body, name)?,
+        };
+        if let Some(tenant) = tenant {
+            request.isolate(&tenant.cache_salt);
         }
         Ok(request)
     };
-    tokio::task::spawn_blocking(parse).await.map_err(|_| Refusal::stopping())?
+    if !is_large {
+        return parse();
+    }
+    let needs_hashes = settings.policies.values().any(|policy| policy.reads_prompt);
+    let parse_and_hash = move || {
+        let request = parse()?;
+        if needs_hashes {
+            request.prompt();
+        }
+        // The estimate hashes a body that seems to hold media.
+        request.rough_tokens();
+        Ok(request)
+    };
+    tokio::task::spawn_blocking(parse_and_hash).await.map_err(|_| Refusal::stopping())?
 }

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::answer::Answer;
 use super::failure::{Cause, Failure, Fault, Interruption};
 use super::inspector::ResponseInspector;
+use super::redact::Redactor;
 use super::sink::{BodySink, Stop};
 use crate::clock::{self, Seconds};
 use crate::observe::{PoolMetrics, Usage};
@@ -30,7 +31,9 @@ pub struct ResponsePump {
     due: Seconds,
     idle: Seconds,
     metrics: Option<Arc<PoolMetrics>>,
-    /// The line that is held back while logprobs are merged in.
+    /// Set once the stream has reported an error, which may quote the request over any number of chunks.
+    redactor: Option<Box<Redactor>>,
+    /// The line that is held back while lines are being edited.
     partial_line: Vec<u8>,
 }
 
@@ -53,6 +56,7 @@ impl ResponsePump {
             chunks: 0,
             latest: started,
             idle,
+            redactor: None,
             partial_line: Vec::new(),
         })
     }
@@ -106,6 +110,7 @@ impl ResponsePump {
             self.due = now + self.idle;
             if let Some(lease) = &mut self.answer.lease {
                 lease.first_token(now);
+                lease.heartbeat(now);
             }
         }
         if let Some(metrics) = &self.metrics
@@ -116,11 +121,35 @@ impl ResponsePump {
             self.first_token.get_or_insert(now);
             self.chunks += 1;
         }
-        let Some(logprobs) = &self.answer.logprobs else { return chunk };
-        let lines = &mut self.partial_line;
-        lines.extend_from_slice(&chunk);
-        let whole = if is_last { lines.len() } else { memchr::memrchr(b'\n', lines).map_or(0, |at| at + 1) };
-        logprobs.merge(lines.drain(..whole).as_slice(), true)
+        if self.answer.logprobs.is_none() && self.redactor.is_none() {
+            return chunk;
+        }
+        self.edit_lines(&chunk)
+    }
+
+    /// Takes what the gateway added to the request out of the rest of the stream.
+    pub(super) fn start_redacting(&mut self) {
+        if let Some(added) = self.answer.added.take() {
+            self.redactor = Redactor::new(&added).map(Box::new);
+        }
+    }
+
+    fn edit_lines(&mut self, chunk: &[u8]) -> Bytes {
+        self.partial_line.extend_from_slice(chunk);
+        let unfinished = match memchr::memrchr(b'\n', chunk) {
+            _ if self.is_over() => 0,
+            Some(line_end) => chunk.len() - line_end - 1,
+            None => return Bytes::new(),
+        };
+        let rest = self.partial_line.split_off(self.partial_line.len() - unfinished);
+        let mut lines = Bytes::from(std::mem::replace(&mut self.partial_line, rest));
+        if let Some(logprobs) = &self.answer.logprobs {
+            lines = logprobs.merge(&lines, true);
+        }
+        if let Some(redactor) = &self.redactor {
+            lines = redactor.body(&lines);
+        }
+        lines
     }
 
     /// Gives the load back for an answer that is whole.
@@ -148,7 +177,7 @@ impl ResponsePump {
 
 /// Decode's answer has shown the request to be sound, so prefill's server error is its own.
 fn late(mut failure: Box<Failure>) -> Box<Failure> {
-    if failure.cause.fault() == Fault::Unproven {
+    if failure.fault() == Fault::Unproven {
         failure.cause = Cause::Broken(failure.cause.refusal());
     }
     failure

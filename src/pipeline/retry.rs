@@ -1,38 +1,77 @@
 //! Whether a failed attempt gets another, and what a later success proves of the earlier ones.
 
 use std::sync::Arc;
+use std::time::SystemTime;
+
+use http::header::RETRY_AFTER;
 
 use super::failure::{Cause, Failure, Fault, record_failure};
+use super::quarantine::{Finding, Strikes};
 use super::route::Search;
+use crate::clock::{self, Seconds};
 use crate::config::{Config, Health};
 use crate::control::ServedPool;
+use crate::error::Refusal;
 use crate::fleet::Target;
+use crate::scheduler::Placement;
+
+/// How long a worker rests after a 429 that does not say, and at most.
+const DEFAULT_REST: Seconds = 1.0;
+const MAX_REST: Seconds = 60.0;
 
 /// One request's failed attempts.
 #[derive(Default)]
 pub struct Retries {
     /// With nowhere else to go, the client gets this rather than a word on the lack of workers.
     pub last: Option<Box<Failure>>,
-    /// The targets that answered with a server error.
-    unproven: Vec<(Arc<ServedPool>, Target)>,
+    /// The place that a stalled request has found.
+    pub reserved: Option<Box<Placement>>,
+    /// Set if the request may have crashed a worker.
+    pub strikes: Option<Strikes>,
+    pub has_seen_a_crash: bool,
+    has_moved: bool,
+    pending: Vec<(Arc<ServedPool>, Target, Penalty)>,
+}
+
+/// What a target gets if another serves the request that it failed.
+enum Penalty {
+    Failure,
+    RestUntil(Seconds),
 }
 
 impl Retries {
+    pub fn new(strikes: Option<Strikes>) -> Self {
+        Self { strikes, ..Self::default() }
+    }
+
     /// Readies `search` for another attempt, or gives the failure back if it is final.
     pub fn retry(&mut self, failure: Box<Failure>, search: &mut Search, config: &Config) -> Result<(), Box<Failure>> {
-        let fault = failure.cause.fault();
-        let is_free = matches!(failure.cause, Cause::Unreached(_));
+        let fault = failure.fault();
+        let is_unreached = matches!(failure.cause, Cause::Unreached(_));
         for target in &failure.targets {
             search.routing.tried.push(target.id);
-            if is_free {
+            if is_unreached || fault == Fault::Busy || self.has_seen_a_crash {
                 search.avoid_worker(target.worker.url());
             }
-            if fault == Fault::Unproven {
-                self.unproven.push((search.served.clone(), target.clone()));
-            }
+            let penalty = match fault {
+                Fault::Unproven => Penalty::Failure,
+                Fault::Busy => Penalty::RestUntil(clock::now() + retry_after(&failure.cause).unwrap_or(DEFAULT_REST)),
+                Fault::Gateway | Fault::Client | Fault::TooLong(_) | Fault::Worker => continue,
+            };
+            self.pending.push((search.served.clone(), target.clone(), penalty));
         }
-        let is_allowed = fault != Fault::Client && search.routing.attempt < config.retries.attempts.get();
-        if !(is_allowed && (is_free || search.served.retries.spend())) {
+        // The budget is for retries that may add work to a fleet in trouble. A request that was turned away made none.
+        let is_retried = search.routing.attempt < config.retries.attempts.get()
+            && match fault {
+                Fault::Gateway | Fault::Client => false,
+                Fault::TooLong(context) => {
+                    search.routing.too_long_for = Some(context);
+                    search.served.pool.workers.iter().any(|it| it.takes_work() && it.context_tokens > Some(context))
+                }
+                Fault::Busy => true,
+                Fault::Unproven | Fault::Worker => is_unreached || search.served.retries.spend(),
+            };
+        if !is_retried {
             return Err(failure);
         }
         search.routing.attempt += 1;
@@ -40,10 +79,48 @@ impl Retries {
         Ok(())
     }
 
+    /// Takes in whether the last attempt's worker has crashed. The error refuses a request that has crashed two.
+    pub fn note(&mut self, finding: Finding) -> Result<(), Refusal> {
+        match finding {
+            Finding::NoCrash => return Ok(()),
+            Finding::Bystander => {}
+            Finding::Suspect(strikes) => self.strikes.insert(strikes).check()?,
+        }
+        self.has_seen_a_crash = true;
+        Ok(())
+    }
+
+    /// Whether an attempt that stalls may be placed elsewhere.
+    pub fn may_move(&self, search: &Search, config: &Config) -> bool {
+        !self.has_moved && self.strikes.is_none() && search.routing.attempt < config.retries.attempts.get()
+    }
+
+    pub fn moved(&mut self, placement: Placement) {
+        self.has_moved = true;
+        self.reserved = Some(placement.into());
+    }
+
     /// Another target has answered, so the request was not at fault.
     pub fn succeeded(&mut self, rules: &Health) {
-        for (served, target) in self.unproven.drain(..) {
-            record_failure(&served.pool.state.fleet, &target, rules, "it answered with a server error");
+        for (served, target, penalty) in self.pending.drain(..) {
+            let fleet = &served.pool.state.fleet;
+            match penalty {
+                Penalty::Failure => record_failure(fleet, &target, rules, "it answered with a server error"),
+                Penalty::RestUntil(until) => {
+                    served.pool.targets_of(target.worker.url()).iter().for_each(|rank| fleet.rest(rank, until));
+                }
+            }
         }
     }
+}
+
+/// The pause that a reply asks for, in seconds or as a date.
+fn retry_after(cause: &Cause) -> Option<Seconds> {
+    let Cause::Answered(_, reply) = cause else { return None };
+    let text = reply.head.as_ref()?.headers.get(RETRY_AFTER)?.to_str().ok()?;
+    let pause = match httpdate::parse_http_date(text) {
+        Ok(date) => date.duration_since(SystemTime::now()).unwrap_or_default().as_secs_f64(),
+        Err(_) => text.parse().ok().filter(|seconds| *seconds >= 0.0)?,
+    };
+    Some(MAX_REST.min(pause))
 }

@@ -23,11 +23,16 @@ pub struct Search {
 
 /// The one step between a name and a pool. It is taken anew for each retry and after each wait, so aliases and
 /// fallbacks belong here.
-pub fn pool_for(gateway: &Gateway, request: &Request, bound: Option<&str>) -> Result<Arc<ServedPool>, Refusal> {
+pub fn pool_for(
+    gateway: &Gateway,
+    request: &Request,
+    bound: Option<&str>,
+    tried: &[u64],
+) -> Result<Arc<ServedPool>, Refusal> {
     let snapshot = gateway.snapshot.load();
     match bound {
         Some(name) => snapshot.pool(name).ok_or_else(|| Refusal::unavailable("no_worker", "Its pool is gone.")),
-        None => snapshot.pool_for(request.model.as_deref()),
+        None => snapshot.untried_pool_for(request.model.as_deref(), tried),
     }
     .cloned()
 }
@@ -75,7 +80,7 @@ impl Search {
     }
 
     fn reroute(&mut self, gateway: &Gateway) -> Result<(), Refusal> {
-        self.served = pool_for(gateway, self.request(), self.bound.as_deref())?;
+        self.served = pool_for(gateway, self.request(), self.bound.as_deref(), &self.routing.tried)?;
         Ok(())
     }
 }

@@ -1,15 +1,21 @@
 //! Which worker holds each response of the Responses API, and for which tenant. The engines check neither.
 
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
 use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::client::Client;
 use super::headers;
+use crate::clock::{self, Seconds};
 use crate::config::Limits;
-use crate::control::{Gateway, ServedPool};
+use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::error::{Refusal, excerpt};
 use crate::fleet::{Status, Worker};
 use crate::observe::Summary;
@@ -18,6 +24,9 @@ use crate::request::route::is_response_id;
 
 /// Workers that are asked at once for an id that we do not know.
 const ASKED_AT_ONCE: usize = 32;
+/// How long the workers are not asked again for an id that none of them had.
+const MISSES_LAST: Seconds = 10.0;
+const MAX_MISSES: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
 
 #[derive(Clone)]
 pub struct Holder {
@@ -26,34 +35,33 @@ pub struct Holder {
     pub worker: Arc<str>,
 }
 
-pub struct StoredResponses(Mutex<LruCache<String, Holder>>);
+pub struct StoredResponses {
+    table: Mutex<Table>,
+    /// When each question last went unanswered, by its hash.
+    misses: Mutex<LruCache<u64, Seconds>>,
+    hasher: RandomState,
+}
+
+#[derive(Default)]
+struct Table {
+    holders: HashMap<Arc<str>, Holder>,
+    /// Each tenant's ids, in order of use.
+    by_tenant: HashMap<Option<Arc<str>>, LruCache<Arc<str>, ()>>,
+}
 
 impl Default for StoredResponses {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::unbounded()))
+        Self { table: Mutex::default(), misses: Mutex::new(LruCache::new(MAX_MISSES)), hasher: RandomState::new() }
     }
 }
 
 impl StoredResponses {
     /// Remembers a response that the request of this summary has made.
-    pub fn remember(&self, id: String, summary: &Summary, limits: &Limits) {
+    pub fn remember(&self, id: &str, summary: &Summary, limits: &Limits) {
         if let (Some(pool), Some(target)) = (&summary.pool, &summary.target) {
-            self.insert(
-                id,
-                Holder { tenant: summary.tenant.clone(), pool: pool.clone(), worker: target.url.clone() },
-                limits,
-            );
+            let holder = Holder { tenant: summary.tenant.clone(), pool: pool.clone(), worker: target.url.clone() };
+            self.table.lock().insert(id, holder, limits);
         }
-    }
-
-    fn insert(&self, id: String, holder: Holder, limits: &Limits) -> Holder {
-        let mut table = self.0.lock();
-        // An id never changes hands.
-        let holder = table.get_or_insert(id, || holder).clone();
-        while table.len() > limits.sessions.get() {
-            table.pop_lru();
-        }
-        holder
     }
 
     /// An id from before an upgrade or from another gateway is looked for, unless there are tenants to keep apart.
@@ -64,38 +72,78 @@ impl StoredResponses {
         client: &Client,
         gateway: &Gateway,
     ) -> Result<Option<Holder>, Refusal> {
-        let known = self.0.lock().get(id).filter(|holder| holder.tenant == request.tenant).cloned();
+        let known = self.table.lock().get(id, &request.tenant);
         match known {
             None if request.tenant.is_some() => Err(not_found(id)),
-            None if is_response_id(id) => Ok(self.ask_around(id, request, client, gateway).await),
+            None if is_response_id(id) => Ok(self.look_for(id, request, client, &gateway.snapshot.load_full()).await),
             known => Ok(known),
         }
     }
 
-    async fn ask_around(&self, id: &str, request: &Request, client: &Client, gateway: &Gateway) -> Option<Holder> {
-        let snapshot = gateway.snapshot.load_full();
-        let mut questions = Vec::new();
-        for served in &snapshot.pools {
-            let up = served.pool.workers.iter().filter(|worker| worker.status == Status::Up);
-            questions.extend(up.map(|worker| ask(served, worker, id, &request.headers, client)));
+    async fn look_for(&self, id: &str, request: &Request, client: &Client, snapshot: &Snapshot) -> Option<Holder> {
+        // A miss with a wrong key must not hide the response from a client with the right one.
+        let keys = (request.headers.get(AUTHORIZATION), request.headers.get("x-api-key"));
+        let question = self.hasher.hash_one((id, &request.model, keys));
+        if self.misses.lock().peek(&question).is_some_and(|at| clock::now() - at < MISSES_LAST) {
+            return None;
         }
-        let mut answers = stream::iter(questions).buffer_unordered(ASKED_AT_ONCE);
-        loop {
-            if let Some(holder) = answers.next().await? {
-                return Some(self.insert(id.into(), holder, &snapshot.settings.config.limits));
-            }
+        let found = ask_around(id, request, client, snapshot).await;
+        match &found {
+            Some(holder) => self.table.lock().insert(id, holder.clone(), &snapshot.settings.config.limits),
+            None => _ = self.misses.lock().put(question, clock::now()),
+        }
+        found
+    }
+}
+
+impl Table {
+    fn get(&mut self, id: &str, tenant: &Option<Arc<str>>) -> Option<Holder> {
+        self.by_tenant.get_mut(tenant)?.get(id)?;
+        self.holders.get(id).cloned()
+    }
+
+    /// An id never changes hands. Once the table is full, the tenant with the most ids loses its oldest.
+    fn insert(&mut self, id: &str, holder: Holder, limits: &Limits) {
+        if self.holders.contains_key(id) {
+            return;
+        }
+        let id = Arc::<str>::from(id);
+        self.by_tenant.entry(holder.tenant.clone()).or_insert_with(LruCache::unbounded).put(id.clone(), ());
+        self.holders.insert(id, holder);
+        while self.holders.len() > limits.sessions.get()
+            && let Some((oldest, ())) =
+                self.by_tenant.values_mut().max_by_key(|ids| ids.len()).and_then(LruCache::pop_lru)
+        {
+            self.holders.remove(&oldest);
+        }
+    }
+}
+
+/// The client's headers, and so its key, go only to the pool that the request would go to anyway. A request that names
+/// no model may be for any pool, so the others are asked too, with no more than their own keys.
+async fn ask_around(id: &str, request: &Request, client: &Client, snapshot: &Snapshot) -> Option<Holder> {
+    let own_pool = snapshot.pool_for(request.model.as_deref()).ok();
+    let no_headers = HeaderMap::new();
+    let mut questions = Vec::new();
+    for served in &snapshot.pools {
+        let sent = match own_pool {
+            Some(own) if Arc::ptr_eq(own, served) => &request.headers,
+            _ if request.model.is_none() => &no_headers,
+            _ => continue,
+        };
+        let up = served.pool.workers.iter().filter(|worker| worker.status == Status::Up);
+        questions.extend(up.map(|worker| ask(served, worker, id, sent, client)));
+    }
+    let mut answers = stream::iter(questions).buffer_unordered(ASKED_AT_ONCE);
+    loop {
+        if let Some(holder) = answers.next().await? {
+            return Some(holder);
         }
     }
 }
 
 /// Names the worker as the holder if it has the response.
-async fn ask(
-    served: &ServedPool,
-    worker: &Worker,
-    id: &str,
-    sent: &http::HeaderMap,
-    client: &Client,
-) -> Option<Holder> {
+async fn ask(served: &ServedPool, worker: &Worker, id: &str, sent: &HeaderMap, client: &Client) -> Option<Holder> {
     let mut question = worker.endpoint.head("GET", &format!("/v1/responses/{id}"));
     headers::for_worker(sent, client, served.key.as_deref(), None, headers::appending_to(&mut question));
     let parts = [&question[..], b"\r\n"];

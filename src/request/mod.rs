@@ -2,6 +2,7 @@
 
 mod prompt;
 pub mod route;
+pub mod salt;
 
 use std::borrow::Cow;
 use std::num::IntErrorKind;
@@ -24,6 +25,8 @@ pub struct Request {
     /// Empty on a route that has no JSON body.
     pub body: Object,
     pub tenant: Option<Arc<str>>,
+    /// The `cache_salt` that keeps it apart from other tenants' requests.
+    pub tenant_salt: Option<Arc<str>>,
     pub model: Option<String>,
     /// The data-parallel rank that the client named.
     pub rank: Option<i64>,
@@ -66,16 +69,43 @@ impl Request {
         let model = model.transpose()?.filter(|model| !model.is_empty()).map(Cow::into_owned);
         let (rank, stream) = (named_rank(&headers, &body)?, body.get("stream").is_some_and(Value::is_true));
         let (batch_size, sampling) = (batch_size(route, &body), Sampling::of(route, &body));
-        Ok(Self { route, headers, body, tenant, model, rank, stream, batch_size, sampling, prompt: OnceLock::new() })
+        Ok(Self {
+            route,
+            headers,
+            body,
+            tenant,
+            tenant_salt: None,
+            model,
+            rank,
+            stream,
+            batch_size,
+            sampling,
+            prompt: OnceLock::new(),
+        })
+    }
+
+    /// Puts the request in the namespace of its tenant's salt, where a salt of the client's own still sets it apart.
+    /// It must come before the prompt is hashed.
+    pub fn isolate(&mut self, salt: &Arc<str>) {
+        let own = self.body.get("cache_salt").filter(|own| own.text() != b"\"\"");
+        self.tenant_salt = Some(match own.map(|own| (own.as_str(), own.text())) {
+            Some((Some(text), _)) => salt::derive(salt, text.as_bytes()),
+            Some((None, list)) => salt::derive(salt, list),
+            None => salt.clone(),
+        });
     }
 
     pub fn prompt(&self) -> &Prompt {
-        self.prompt.get_or_init(|| Prompt::of(self.route, &self.body))
+        self.prompt.get_or_init(|| Prompt::salted(self.route, &self.body, self.tenant_salt.as_deref()))
     }
 
-    /// The prompt's tokens, judged by the body's size unless something has read the prompt.
+    /// The prompt's tokens, judged by the body's size unless something has read the prompt or it seems to hold media.
     pub fn rough_tokens(&self) -> u32 {
-        self.prompt.get().map_or((self.body.text().len() / BYTES_PER_TOKEN) as u32, |prompt| prompt.tokens)
+        match self.prompt.get() {
+            Some(prompt) => prompt.tokens,
+            None if prompt::seems_to_hold_media(self.body.text()) => self.prompt().tokens,
+            None => (self.body.text().len() / BYTES_PER_TOKEN) as u32,
+        }
     }
 
     pub fn header(&self, name: &str) -> Option<Cow<'_, str>> {
@@ -88,7 +118,7 @@ impl Request {
 
     /// The `cache_salt` that the engine will see.
     pub fn cache_salt(&self) -> Option<Cow<'_, str>> {
-        self.string("cache_salt")
+        self.tenant_salt.as_deref().map(Cow::Borrowed).or_else(|| self.string("cache_salt"))
     }
 
     pub fn session(&self) -> Option<Cow<'_, str>> {

@@ -10,6 +10,10 @@ use crate::json::{self, Object, Token, Value};
 pub const BYTES_PER_TOKEN: usize = 4;
 /// An image costs the engine about a thousand tokens, however long its base64 is.
 const MEDIA_BYTES: usize = 1024 * BYTES_PER_TOKEN;
+/// A run of base64 this long is no word, number or identifier.
+const SAMPLE_BYTES: usize = 256;
+/// Ids and escaped text are converted this much at a time, so that hashing never holds a copy of a body.
+const BATCH_BYTES: usize = 32 << 10;
 /// Prompts that differ in one of these share no cache.
 const NAMESPACE: [&str; 4] = ["model", "lora_path", "cache_salt", "extra_key"];
 
@@ -29,7 +33,15 @@ pub struct Block {
 
 impl Prompt {
     pub fn of(route: &Route, body: &Object) -> Self {
+        Self::salted(route, body, None)
+    }
+
+    /// A `salt` stands in for the body's `cache_salt`.
+    pub fn salted(route: &Route, body: &Object, salt: Option<&str>) -> Self {
         let namespace = NAMESPACE.iter().fold(0, |hash, key| {
+            if let Some(salt) = salt.filter(|_| *key == "cache_salt") {
+                return chain(hash, salt.as_bytes());
+            }
             let value =
                 body.get(key).map(|value| value.as_str().unwrap_or_else(|| String::from_utf8_lossy(value.text())));
             chain(hash, value.unwrap_or_default().as_bytes())
@@ -88,39 +100,85 @@ impl PromptHasher {
             Token::Key if !whole => key = &text[span.start + 1..span.end - 1],
             Token::String { .. } if matches!(key, b"role" | b"type" | b"ttl") => {}
             Token::String { .. } | Token::Key => {
-                let mut inside = &text[span.start + 1..span.end - 1];
-                if token == (Token::String { usual: false }) {
-                    inside = json::respell(inside, &mut scratch);
-                }
-                self.push_string(key, inside);
+                let is_usual = token != (Token::String { usual: false });
+                self.push_string(key, &text[span.start + 1..span.end - 1], is_usual, &mut scratch);
             }
             Token::Literal if !text[span.start].is_ascii_digit() => {}
             Token::Literal | Token::Integers => {
-                scratch.clear();
-                token_ids(&text[span], &mut scratch);
-                self.push(&scratch);
+                let mut list = &text[span];
+                while !list.is_empty() {
+                    scratch.clear();
+                    list = token_ids(list, &mut scratch);
+                    self.push(&scratch);
+                }
             }
             Token::Open | Token::Close => {}
         };
         json::walk(text, visit).expect("a value is valid JSON");
     }
 
-    fn push_string(&mut self, key: &[u8], inside: &[u8]) {
+    fn push_string(&mut self, key: &[u8], mut inside: &[u8], is_usual: bool, scratch: &mut Vec<u8>) {
         if self.hashed + self.partial.len() > 0 {
             self.push(&[0; BYTES_PER_TOKEN]);
         }
-        let is_media = key.ends_with(b"data") || (key.ends_with(b"url") && inside.starts_with(b"data:"));
-        if is_media && inside.len() > MEDIA_BYTES {
+        if inside.len() > MEDIA_BYTES && is_media(key, inside) {
             self.push(&XxHash3_64::oneshot(inside).to_le_bytes().repeat(MEDIA_BYTES / 8));
-        } else {
+        } else if is_usual {
             self.push(inside);
+        } else {
+            while !inside.is_empty() {
+                let (batch, rest) = json::split_between_escapes(inside, BATCH_BYTES);
+                self.push(json::respell(batch, scratch));
+                inside = rest;
+            }
         }
     }
 }
 
-/// Appends four bytes for each number in a list, so that an id counts as one token.
-fn token_ids(mut list: &[u8], out: &mut Vec<u8>) {
-    while !list.is_empty() {
+/// Whether a long string is an encoded image, tensor or the like, rather than text that the model reads.
+fn is_media(key: &[u8], inside: &[u8]) -> bool {
+    const TEXT_KEYS: [&str; 20] = [
+        "content",
+        "text",
+        "texts",
+        "prompt",
+        "input",
+        "messages",
+        "system",
+        "instructions",
+        "query",
+        "queries",
+        "documents",
+        "items",
+        "text_1",
+        "text_2",
+        "data_1",
+        "data_2",
+        "arguments",
+        "output",
+        "thinking",
+        "tools",
+    ];
+    !TEXT_KEYS.iter().any(|text| text.as_bytes() == key)
+        && (key.ends_with(b"data") || inside.starts_with(b"data:") || is_base64(&inside[..SAMPLE_BYTES]))
+}
+
+/// Looks at a few places of a large body, which costs far less than reading its prompt.
+pub(super) fn seems_to_hold_media(body: &[u8]) -> bool {
+    const PLACES: usize = 8;
+    body.len() > 16 * MEDIA_BYTES
+        && (1..PLACES).any(|place| is_base64(&body[place * body.len() / PLACES..][..SAMPLE_BYTES]))
+}
+
+/// In either alphabet, and with the backslash that some encoders put before a slash. A `\u` escape is text.
+fn is_base64(sample: &[u8]) -> bool {
+    sample.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/=-_\\".contains(byte))
+        && memchr::memmem::find(sample, b"\\u").is_none()
+}
+
+/// Appends four bytes for each number in a list, so that an id counts as one token. Gives what one batch leaves over.
+fn token_ids<'a>(mut list: &'a [u8], out: &mut Vec<u8>) -> &'a [u8] {
+    while !list.is_empty() && out.len() < BATCH_BYTES {
         let (id, length) = list.first_chunk().and_then(short_id).unwrap_or_else(|| {
             let number = list.split(|byte| *byte == b',').next().unwrap_or_default();
             (number.iter().fold(0u32, |id, digit| id.wrapping_mul(10).wrapping_add((digit & 0xf).into())), number.len())
@@ -128,6 +186,7 @@ fn token_ids(mut list: &[u8], out: &mut Vec<u8>) {
         out.extend_from_slice(&id.to_le_bytes());
         list = list.get(length + 1..).unwrap_or_default();
     }
+    list
 }
 
 /// The number before a comma among these bytes, and its length, with no branch on that length to mispredict.

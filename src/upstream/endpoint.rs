@@ -83,6 +83,15 @@ impl Endpoint {
         self.idle.prune(&self.resolve().await.unwrap_or_default());
     }
 
+    /// Gives the next request a connection that is no socket, and returns the worker's end of it.
+    #[cfg(test)]
+    pub fn connect_in_memory(&self) -> tokio::io::DuplexStream {
+        let (ours, theirs) = tokio::io::duplex(4096);
+        let stream = super::dial::Socket::Right(Box::new(ours));
+        self.idle.keep(Connection { stream, buffer: BytesMut::new(), address: ([0; 4], 0).into() });
+        theirs
+    }
+
     /// The worker as Pingora's own forwarding wants it.
     pub async fn peer(self: &Arc<Self>, dialer: &Dialer) -> Result<HttpPeer, Error> {
         let mut peer = dialer.peer(&self.url, self.resolve().await?[0]);

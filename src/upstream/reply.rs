@@ -20,7 +20,7 @@ pub struct Reply {
     pub is_event_stream: bool,
     /// The status and the headers that are meant for the client, until someone takes them.
     pub head: Option<Box<ResponseHeader>>,
-    /// A chunk of the body that `peek` has read.
+    /// The part of the body that has been read ahead.
     ahead: Bytes,
     framing: Framing,
     read_size: usize,
@@ -108,6 +108,16 @@ impl Reply {
     pub async fn peek(&mut self) -> io::Result<()> {
         self.ahead = self.next().await?;
         Ok(())
+    }
+
+    /// The start of the body, as far as `peek`, `unread` or `replace_body` has it ready.
+    pub fn peeked(&self) -> &[u8] {
+        &self.ahead
+    }
+
+    /// Puts back what `next` has given.
+    pub fn unread(&mut self, body: Bytes) {
+        self.ahead = body;
     }
 
     /// All the body that has arrived, which is empty only at the end. Safe to cancel.

@@ -80,7 +80,7 @@ async fn what_steers_an_engine_is_stripped_and_what_tunes_it_needs_trust() {
         let request = gateway.post(CHAT, body).key(key);
         always.iter().chain(&unless_trusted).fold(request, |request, name| request.header(name, 1)).send().await.ok();
         let got = engine.last();
-        assert_eq!(got.json, with(kept, json!({"top_k": 3})));
+        assert_eq!(got.json, with(kept, json!({"top_k": 3, "cache_salt": got.json["cache_salt"]})));
         assert_eq!(always.map(|name| got.header(name)), [None; 3]);
         assert_eq!(unless_trusted.map(|name| got.header(name).is_some()), [is_trusted; 6]);
 

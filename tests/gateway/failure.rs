@@ -6,10 +6,6 @@ use crate::support::*;
 
 const FIRST: &str = "fn pick(req, targets) { targets[0] }";
 
-async fn blame(gateway: &Gateway) -> f64 {
-    gateway.metric("shunter_target_failures_total", &[]).await
-}
-
 #[tokio::test]
 async fn start_up_waits_for_no_worker_and_readiness_needs_one() {
     let ([a, b], (prefill, decode)) = (Engine::vllm().several().await, Engine::sglang().pair().await);
@@ -82,7 +78,7 @@ async fn a_client_that_leaves_frees_every_leg_and_costs_no_worker_anything() {
         futures::future::join_all(legs.iter().map(|engine| engine.has_open(0))).await;
         gateway.settles().await;
         assert_eq!(gateway.metric("shunter_requests_total", &[r#"code="499""#]).await, 52.0);
-        assert_eq!((blame(&gateway).await, b.count()), (0.0, 0));
+        assert_eq!((gateway.failures().await, b.count()), (0.0, 0));
     }
 }
 
@@ -90,12 +86,12 @@ async fn a_client_that_leaves_frees_every_leg_and_costs_no_worker_anything() {
 async fn a_clients_4xx_is_not_retried_or_held_against_the_worker() {
     let [a, b] = Engine::generic().several().await;
     let gateway = Gateway::scripted(FIRST, &[&a, &b], "").await;
-    for status in [400, 401, 404, 422, 429].repeat(10) {
+    for status in [400, 401, 404, 422].repeat(10) {
         a.once(Act::error(status));
         assert_eq!(gateway.chat().send().await.status, status);
     }
     assert_eq!(gateway.chat().send().await.ok().engine(), a.url);
-    assert_eq!((blame(&gateway).await, b.count()), (0.0, 0));
+    assert_eq!((gateway.failures().await, b.count()), (0.0, 0));
 }
 
 #[tokio::test]
@@ -154,7 +150,7 @@ async fn retries_stay_within_their_budget_and_a_request_that_fails_everywhere_ej
     }
     // A pool starts with a hundred retries saved up.
     assert!((425..=430).contains(&engine.count()), "{}", engine.count());
-    assert_eq!(blame(&gateway).await, 0.0);
+    assert_eq!(gateway.failures().await, 0.0);
 }
 
 #[tokio::test]
@@ -166,7 +162,7 @@ async fn a_stale_connection_costs_no_request() {
         gateway.post(CHAT, body).send().await.ok();
     }
     assert!(engine.count() > 3);
-    assert_eq!(blame(&gateway).await, 0.0);
+    assert_eq!(gateway.failures().await, 0.0);
 }
 
 #[tokio::test]
@@ -215,7 +211,7 @@ async fn a_cut_answer_never_looks_complete_and_is_not_replayed() {
     // This worker ends its streams by closing, so only `[DONE]` marks the end.
     a.always(Act::Step);
     for (events, is_cut) in
-        [("data: {\"a\":\"data: [DONE]\"}\n\n", true), ("data: {\"a", true), ("data: [DONE]\n\n", false)]
+        [("data: {\"a\":\"data: [DONE]\"}\n\n", true), ("data: a\n\ndata: {\"a", true), ("data: [DONE]\n\n", false)]
     {
         let reply = gateway.streamed_chat().spawn();
         a.call().await.write(format!("HTTP/1.0 200 OK\r\ncontent-type: text/event-stream\r\n\r\n{events}")).await;
@@ -242,9 +238,9 @@ async fn a_silent_worker_times_out_but_a_long_stream_does_not() {
     for mute in [false, true].map(|stream| gateway.post(CHAT, json!({"user": "mute", "stream": stream})).spawn()) {
         mute.await.unwrap().refused(504, "in time");
     }
-    for reply in [stream.rest().await, only_head.await.unwrap()] {
-        assert!(reply.is_cut && reply.text().contains("worker_timeout"), "{reply:?}");
-    }
+    only_head.await.unwrap().refused(504, "in time");
+    let reply = stream.rest().await;
+    assert!(reply.is_cut && reply.text().contains("worker_timeout"), "{reply:?}");
     tokio::join!(stalled.closed(), headed.closed(), engine.has_open(0));
     assert_eq!(long.await.unwrap().ok().events().len(), 31);
 }
@@ -274,7 +270,7 @@ async fn an_error_within_a_good_stream_is_passed_on_and_held_against_the_target(
         call.finish().await;
         assert!(reply.await.unwrap().text().contains(r#""message":"no""#));
         gateway.settles().await;
-        assert_eq!(blame(&gateway).await, blamed);
+        assert_eq!(gateway.failures().await, blamed);
         assert_eq!(gateway.metric("shunter_requests_total", &[&format!("code=\"{code}\"")]).await, 1.0);
     }
     assert_eq!(gateway.column("prefill_rate").await, [10_000.0]);
@@ -289,7 +285,7 @@ async fn an_http_1_0_client_is_told_of_a_cut_even_within_an_event() {
     raw.send(format!("POST {CHAT} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len())).await;
     let mut call = engine.call().await;
     call.begin().await;
-    call.chunk("data: {\"half").await;
+    call.chunk("data: first\n\ndata: {\"half").await;
     raw.until("half").await;
     call.reset();
     assert!(raw.rest().await.starts_with("\n\nevent: error\ndata: {"));
@@ -314,7 +310,7 @@ async fn a_named_error_event_is_counted_but_blames_nobody() {
         gateway.settles().await;
         assert_eq!(gateway.metric("shunter_errors_total", &["stream_error"]).await, errors);
     }
-    assert_eq!(blame(&gateway).await, 0.0);
+    assert_eq!(gateway.failures().await, 0.0);
 }
 
 #[tokio::test]

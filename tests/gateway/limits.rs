@@ -268,3 +268,20 @@ async fn a_script_that_never_ends_is_stopped_and_counted() {
     }
     assert!(gateway.log().matches("again").count() as u64 <= 20 * (started.elapsed().as_secs() + 2));
 }
+
+#[tokio::test]
+async fn hashing_makes_no_copy_of_a_body() {
+    const SIZE: usize = 12 << 20;
+    let engine = Engine::generic().limit(SIZE / 2).start().await;
+    let gateway = capped().start(&config("cache_aware", &engine, "")).await;
+    let peak = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.pid())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
+    };
+    gateway.chat().send().await.ok();
+    let before = peak();
+    // Each id takes two bytes here, and would take four in a copy.
+    let ids = format!(r#"{{"prompt":[{}1]}}"#, "1,".repeat(SIZE / 2));
+    assert_eq!(gateway.post("/v1/completions", ids).send().await.status, 413);
+    assert!(peak() - before < 5 * SIZE / 2, "it took {} MiB", (peak() - before) >> 20);
+}

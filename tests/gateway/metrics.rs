@@ -42,9 +42,11 @@ async fn each_figure_counts_what_happened() {
     let opening = tokio::spawn(gateway.post(CHAT, streamed_chat(&prompt)).stream());
     let mut call = good.call().await;
     call.begin().await;
-    let mut stream = opening.await.unwrap();
     assert_eq!(gateway.metric("shunter_time_to_first_token_seconds_count", &[]).await, 0.0, "a head is no token");
-    for _ in 0..3 {
+    call.event("{}").await;
+    let mut stream = opening.await.unwrap();
+    stream.event().await;
+    for _ in 0..2 {
         call.event("{}").await;
         stream.event().await;
     }

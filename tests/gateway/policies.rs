@@ -121,10 +121,9 @@ async fn prefill_ends_at_the_first_token_and_not_at_the_head() {
     let stream = tokio::spawn(gateway.post(CHAT, streamed_chat(&"word ".repeat(100_000))).stream());
     let mut call = engine.call().await;
     call.begin().await;
-    let mut stream = stream.await.unwrap();
     assert!(gateway.column("queued_tokens").await[0].as_f64() > Some(0.0));
     call.event("token").await;
-    stream.event().await;
+    stream.await.unwrap().event().await;
     assert_eq!(gateway.column("queued_tokens").await, [0.0]);
 }
 

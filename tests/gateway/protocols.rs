@@ -266,3 +266,19 @@ async fn a_retry_makes_both_legs_anew() {
         gateway.settles().await;
     }
 }
+
+#[tokio::test]
+async fn an_unknown_engine_gets_no_guessed_protocol() {
+    let [prefill, decode] = Engine::generic().several().await;
+    let gateway = Folder::new().serve(&["--prefill", &prefill.url, "--decode", &decode.url]).await;
+    gateway.chat().send().await;
+    assert!(prefill.count() == 0 && decode.received().iter().all(|got| got.json == chat("hi")));
+}
+
+#[tokio::test]
+async fn a_request_that_is_bound_to_be_refused_is_never_placed() {
+    let (prefill, decode) = Engine::sglang().pair().await;
+    let gateway = Gateway::scripted("fn pick(req, targets) { hold(0) }", &[&prefill, &decode], "").await;
+    gateway.post("/generate", json!({"text": vec![""; 65_537]})).send().await.refused(400, "batch");
+    gateway.post(CHAT, json!({"vllm_xargs": 1})).send().await.refused(400, "vllm_xargs");
+}

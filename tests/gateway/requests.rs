@@ -36,7 +36,8 @@ async fn a_saved_file_is_understood_in_whatever_letter_case_it_is_sent() {
         let mut client = gateway.raw_chat(&headers).await;
         client.send(body).await;
         assert!(client.until("\r\n").await.contains(" 200 "), "{headers:?}");
-        assert_eq!((&engine.last().json, engine.last().rank), (&json!({"user": "é"}), Some(1)));
+        let got = engine.last();
+        assert_eq!((&got.json, got.rank), (&json!({"user": "é", "cache_salt": got.json["cache_salt"]}), Some(1)));
     }
 }
 
@@ -243,4 +244,26 @@ async fn clients_cannot_add_series_to_the_metrics() {
     }
     assert!(!gateway.metrics().await.contains("made-up"));
     assert_eq!(gateway.metric("shunter_requests_total", &[r#"route="other""#]).await, 300.0);
+}
+
+#[tokio::test]
+async fn base64_in_any_field_is_not_counted_as_text() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    let (media, text) = ("QUJD+/09".repeat(50_000), "word ".repeat(80_000));
+    let part = |part| json!({"messages": [{"content": [part]}]});
+    for (path, body, is_media) in [
+        (CHAT, part(json!({"image_embeds": media})), true),
+        (CHAT, part(json!({"image_embeds": {"pixel_values": media}})), true),
+        ("/v2/embed", json!({"images": [format!("data:image/png;base64,{media}")]}), true),
+        ("/v1/responses", json!({"input": [{"encrypted_content": media}]}), true),
+        ("/v1/completions", json!({"prompt_embeds": media}), true),
+        (CHAT, part(json!({"text": media})), false),
+        (CHAT, part(json!({"new_field": text})), false),
+    ] {
+        let estimated = async || gateway.metric("shunter_target_estimated_tokens_total", &[]).await;
+        let before = estimated().await;
+        gateway.post(path, body).send().await.ok();
+        assert_eq!(estimated().await - before < 2000.0, is_media, "{path}");
+    }
 }

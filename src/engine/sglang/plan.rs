@@ -46,3 +46,8 @@ pub fn bootstrap(request: &Request, target: &Target, prefill: &mut Edits, decode
     prefill.extend(&edits);
     decode.extend(&edits);
 }
+
+/// Its requests for embeddings and scores have no `cache_salt`.
+pub fn takes_salt(request: &Request) -> bool {
+    request.route.generates()
+}

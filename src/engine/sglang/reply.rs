@@ -1,4 +1,4 @@
-//! What a prefill reply from SGLang says: a failure within a good status, and the prompt's logprobs.
+//! What SGLang's replies say: a failure within a good status, and the prompt's logprobs.
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -7,6 +7,20 @@ use serde_json::Value;
 use crate::error::Refusal;
 use crate::json::{Edits, Object};
 use crate::request::{Kind, Request};
+
+/// Unlike `/health`, it generates nothing.
+pub const VITALS_ROUTE: &str = "/ready";
+
+/// The tokenizer manager and the scheduler each have their own words for a prompt that is too long.
+pub const TOO_LONG: &[&str] =
+    &["model's context length", "maximum context length", "exceeds the maximum allowed length"];
+
+/// The error status of a `/generate` event that reports an abort. An abort that was asked for has none.
+pub fn abort_status(event: &Object) -> Option<StatusCode> {
+    let meta = event.nested(event.get("meta_info")?)?;
+    let code = meta.nested(meta.get("finish_reason")?)?.get("status_code")?.as_number()?;
+    StatusCode::from_u16(code as u16).ok().filter(|status| status.as_u16() >= 400)
+}
 
 /// The failure that a prefill reply with status 200 reports in its body, if any.
 pub fn failure_within(reply: &[u8]) -> Option<Refusal> {

@@ -4,4 +4,5 @@ pub mod events;
 pub mod load;
 pub mod plan;
 pub mod probe;
+pub mod reply;
 pub mod version;

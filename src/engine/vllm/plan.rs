@@ -74,3 +74,8 @@ fn stop_after_prefill(request: &Request, prefill: &mut Edits) {
         prefill.set("max_completion_tokens", 1);
     }
 }
+
+/// Every route that runs the model has a `cache_salt`.
+pub fn takes_salt(request: &Request) -> bool {
+    request.route.kind != Kind::Utility
+}

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
@@ -58,6 +59,7 @@ pub struct Spec {
     pub(super) port: u16,
     pub(super) prefix: &'static str,
     limit: usize,
+    sends_hints: bool,
 }
 
 impl Spec {
@@ -107,6 +109,11 @@ impl Spec {
     /// The most bytes that it takes in a request.
     pub fn limit(self, limit: usize) -> Self {
         Self { limit, ..self }
+    }
+
+    /// Sends a 103 as soon as a request begins to arrive.
+    pub fn sends_hints(self) -> Self {
+        Self { sends_hints: true, ..self }
     }
 
     pub async fn several<const N: usize>(self) -> [Engine; N] {
@@ -186,6 +193,7 @@ impl Engine {
             port: 0,
             prefix: "",
             limit: usize::MAX,
+            sends_hints: false,
         }
     }
 
@@ -308,6 +316,10 @@ impl Shared {
     async fn serve(self: Arc<Self>, mut socket: TcpStream) -> Option<()> {
         socket.set_nodelay(true).ok()?;
         for earlier in 0.. {
+            if self.spec.sends_hints {
+                socket.peek(&mut [0]).await.ok()?;
+                socket.write_all(b"HTTP/1.1 103 Early Hints\r\n\r\n").await.ok()?;
+            }
             let request = Received::read(&mut socket, self.spec.limit).await?;
             let request = Arc::new(Received { rank: dialect::rank(&self.spec, &request), earlier, ..request });
             let mut call = Call { request: request.clone(), socket, headers: format!("x-engine: {}\r\n", self.url) };

@@ -212,6 +212,11 @@ impl Gateway {
         wanted.map(|rest| rest.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum()
     }
 
+    /// The failures that have been counted against all targets.
+    pub async fn failures(&self) -> f64 {
+        self.metric("shunter_target_failures_total", &[]).await
+    }
+
     /// Its stdout and stderr so far.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.folder.path(LOG)).unwrap()).into()
