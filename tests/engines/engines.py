@@ -69,9 +69,14 @@ class Vllm(Engine):
         assert self.post("/reset_prefix_cache", {}).status == 200
 
 
+def is_old_sglang() -> bool:
+    """Release 0.5.15 has no `/ready`, and stores responses without being asked."""
+    return os.environ["SGLANG_RELEASE"] == "0.5.15"
+
+
 class Sglang(Engine):
     def is_ready(self) -> bool:
-        return self.get("/ready").status == 200
+        return self.get("/health" if is_old_sglang() else "/ready").status == 200
 
     def kv_usage(self) -> float:
         loads = self.get("/v1/loads?include=core").json()["loads"]
@@ -196,7 +201,7 @@ def sglang(ranks: int = 1, role: str | None = None) -> Launch:
         # Its NIXL backend registers the cache as GPU memory.
         options["disaggregation-transfer-backend"] = "mooncake"
         options["disaggregation-bootstrap-port"] = port + BOOTSTRAP
-    else:
+    elif not is_old_sglang():
         options["enable-response-store"] = True
     if role == "decode":
         options["disaggregation-decode-retraction-backup"] = "cpu_tensor"

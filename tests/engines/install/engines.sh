@@ -5,6 +5,9 @@
 # shellcheck source=tests/e2e/cache.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../e2e/cache.sh"
 
+# Each release has its list of packages in this folder.
+export SGLANG_RELEASE=${SGLANG_RELEASE:-1.0.1}
+
 # install_engine DIR TORCH RELEASE REQUIREMENTS MODULE...
 install_engine() {
     local dir=$1 torch=$2 release=$3 requirements=$4
@@ -50,8 +53,9 @@ install_engines() {
     # PyPI's torch brings CUDA with it. Mooncake links against RDMA's libraries even for TCP.
     torch=$(cached torch conda_env python=3.11 pip uv=0.12.21 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*' \
         rdma-core=65.0 libnuma=2.0.18)
-    VENV_VLLM=$(cached vllm install_vllm "$torch" vllm==0.36.0 "$files"/{vllm.txt,vllm_kernels.py,preload_nixl.py})
-    VENV_SGLANG=$(cached sglang install_sglang "$torch" sglang==1.0.1 "$files"/{sglang.txt,sgl_kernel.py})
+    VENV_VLLM=$(cached vllm install_vllm "$torch" vllm==0.36.0 "$files"/{vllm-0.36.0.txt,vllm_kernels.py,preload_nixl.py})
+    VENV_SGLANG=$(cached sglang install_sglang "$torch" "sglang==$SGLANG_RELEASE" \
+        "$files"/{"sglang-$SGLANG_RELEASE.txt",sgl_kernel.py})
     MODEL_DIR=$(cached checkpoint download_model HuggingFaceTB/SmolLM2-135M-Instruct)
     export VENV_VLLM VENV_SGLANG MODEL_DIR
 }
