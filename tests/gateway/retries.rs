@@ -289,3 +289,20 @@ async fn a_chunk_with_only_a_role_ends_prefill_while_it_is_held() {
     drop(call);
     reply.await.unwrap().refused(502, "worker");
 }
+
+#[tokio::test]
+async fn a_connection_to_a_worker_has_keepalive() {
+    let engine = Engine::generic().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    let (call, _stream) = engine.streaming(gateway.streamed_chat()).await;
+    let ends = [call.socket.peer_addr(), call.socket.local_addr()].map(|end| format!(":{:04X}", end.unwrap().port()));
+    // In Linux's table of sockets, timer 2 is keepalive's.
+    let is_armed = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, from, to, _, _, timer, ..] => {
+            from.ends_with(&ends[0]) && to.ends_with(&ends[1]) && timer.starts_with("02:")
+        }
+        _ => false,
+    };
+    eventually("the timer runs", async || std::fs::read_to_string("/proc/net/tcp").unwrap().lines().any(is_armed))
+        .await;
+}
