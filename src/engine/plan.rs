@@ -68,15 +68,16 @@ impl Leg {
     fn new(request: &Request, target: &Target, edits: Edits) -> Self {
         let mut leg = Self { edits, rank_header: None };
         if let Some(rank) = target.rank_for_worker(request.rank.is_some()).filter(|_| request.route.generates()) {
-            match target.worker.engine {
-                Engine::Sglang => sglang::plan::pin_rank(rank, &mut leg.edits),
-                Engine::Vllm | Engine::Openai => leg.rank_header = Some(rank),
-            }
+            leg.rank_header = match target.worker.engine {
+                Engine::Sglang => sglang::plan::pin_rank(rank, &target.worker, request, &mut leg.edits),
+                Engine::Vllm | Engine::Openai => Some(rank),
+            };
         }
         if let Some(salt) = &request.tenant_salt
             && takes_salt(target.worker.engine, request)
         {
-            leg.edits.set("cache_salt", salt);
+            let field = target.worker.capabilities.route(request.route.path).and_then(|route| route.salt_field);
+            leg.edits.set(field.unwrap_or("cache_salt"), salt);
         }
         leg
     }

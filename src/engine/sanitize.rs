@@ -44,7 +44,7 @@ pub fn strips_field(name: &[u8], trusted: bool) -> bool {
 
 /// Whether a field that the gateway adds tells of the fleet or of a tenant, so that no client may see it.
 pub fn is_private_field(name: &str) -> bool {
-    name == "cache_salt" || (name != "vllm_xargs" && strips_field(name.as_bytes(), true))
+    matches!(name, "cache_salt" | "extra_key") || (name != "vllm_xargs" && strips_field(name.as_bytes(), true))
 }
 
 pub fn strips_header(name: &HeaderName, trusted: bool) -> bool {

@@ -165,3 +165,13 @@ async fn a_clients_key_goes_only_to_its_models_pool_and_a_miss_is_remembered() {
     }
     assert_eq!((other.count(), other.last().header("authorization")), (1, None));
 }
+
+#[tokio::test]
+async fn an_older_sglang_gets_the_salt_and_the_rank_in_the_fields_that_it_reads() {
+    let engine = Engine::sglang().start().await;
+    engine.page("/server_info", 200, json!({"version": "0.5.9", "dp_size": 2}));
+    let gateway = Gateway::before(&[&engine], TENANTS).await;
+    gateway.post("/generate", json!({"extra_key": "own"})).header(RANK, 1).key("ann").send().await.ok();
+    let sent = engine.last().json.clone();
+    assert_eq!(sent, json!({"data_parallel_rank": 1, "extra_key": salt(&gateway, &engine, "ann", Value::Null).await}));
+}

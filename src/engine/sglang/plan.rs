@@ -1,7 +1,8 @@
 //! SGLang's disaggregation: both legs go out together and meet in a room on the prefill worker.
 
+use crate::config::{RankCarrier, Role};
 use crate::error::Refusal;
-use crate::fleet::Target;
+use crate::fleet::{Target, Worker};
 use crate::json::Edits;
 use crate::request::Request;
 
@@ -17,9 +18,19 @@ pub fn check_batch(request: &Request) -> Result<(), Refusal> {
     }
 }
 
-/// The rank goes in the body, since `/generate` ignores the header.
-pub fn pin_rank(rank: i64, edits: &mut Edits) {
-    edits.set("routed_dp_rank", rank);
+/// Puts the rank in the field that the worker's release reads, or gives it back if that reads only the header.
+pub fn pin_rank(rank: i64, worker: &Worker, request: &Request, edits: &mut Edits) -> Option<i64> {
+    // An older decode worker would look for the cache on the prefill rank of that number.
+    if worker.role == Role::Decode && !worker.capabilities.ranks_legs_apart {
+        return None;
+    }
+    match worker.capabilities.route(request.route.path).and_then(|route| route.rank) {
+        Some(RankCarrier::Field(name)) => edits.set(name, rank),
+        Some(RankCarrier::Header) if worker.version.is_some() => return Some(rank),
+        // The newest releases read this field on every route, whereas `/generate` ignores the header.
+        Some(RankCarrier::Header) | None => edits.set("routed_dp_rank", rank),
+    }
+    None
 }
 
 /// Tells both legs where they meet: in a new room on `target`, which prefills.
