@@ -206,3 +206,18 @@ async fn the_gateway_is_no_worker_of_its_own() {
     gateway.reconfigure(&pool_of("main", "round_robin", &[own, stub.entry()])).await;
     is_down_because(&gateway, "this gateway itself").await;
 }
+
+#[tokio::test]
+async fn an_unanswered_request_moves_off_a_host_that_is_out_of_reach() {
+    let lost = Stub::start(|request| {
+        compatible(request).after(if request.starts_with("POST") { NEVER } else { Duration::ZERO })
+    });
+    let other = Stub::start(compatible);
+    let config = pool_of("main", "policy.rhai", &[lost.entry(), other.entry()]);
+    let gateway = Folder::new().file("policy.rhai", "fn pick(req, targets) { targets[0] }").start(&config).await;
+    let open = gateway.chat().spawn();
+    eventually("the request has arrived", async || lost.count("POST") == 1).await;
+    let _backlog = lost.vanish().await;
+    open.await.unwrap().ok();
+    assert_eq!(other.count("POST"), 1);
+}

@@ -12,6 +12,7 @@ mod failure;
 mod health;
 mod lifecycle;
 mod limits;
+mod lookup;
 mod manual;
 mod metrics;
 mod packaging;
