@@ -197,7 +197,16 @@ fn queue_pass(waiters: usize) -> f64 {
     let (pool, chats) = (pool("cache_aware", std::iter::once(None), 8), hashed_chats(64, 16_000));
     let occupy = |target: &_| {
         let (target, tokens) = (Clone::clone(target), 1_000_000);
-        let claim = Claim { target, tokens, cached: None, work: tokens, visible: true, tenant: None, is_own: true };
+        let claim = Claim {
+            target,
+            tokens,
+            cached: None,
+            work: tokens,
+            visible: true,
+            tenant: None,
+            footprint: None,
+            is_own: true,
+        };
         pool.state.fleet.lease(None, claim, Seen::default(), 0.0).ok()
     };
     let _leases: Vec<_> = pool.targets.iter().map(occupy).collect();

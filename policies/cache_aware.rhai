@@ -10,12 +10,23 @@ const REQUEST_TOKENS = param("request_tokens", 100);
 const HOLD_ABOVE = param("hold_above", 256);
 // How fast waiting makes up for a long prompt.
 const AGEING = param("ageing", 0.15);
+// The longest that a session is kept out so that those in the caches are not evicted.
+const MAX_WAIT_MS = 1000 * param("max_wait_s", 300);
 
 fn pick(req, targets) {
+    // Agents send their whole context with each turn. If they outgrew the caches, each turn would evict another's.
+    if req.return_rate > 0.7 {
+        let has_room = targets.room_tokens >= 0;
+        if !has_room.any() && req.waited_ms < MAX_WAIT_MS {
+            return hold(1e15 + req.arrival_tokens); // behind all who wait only for prefill
+        }
+        targets = targets.prefer(has_room);
+    }
+
     // A prefix that many prompts use, such as a system prompt, repays being copied to another target.
     let cached = targets.cached_tokens;
     let common = req.shared_tokens;
-    let saved = cached.max(common) + cached.min(common) / (1 + req.shared_uses);
+    let saved = cached.max(common) + cached.min(common) / (1 + req.shared_uses) ** 2;
 
     let wait = targets.backlog_tokens + targets.held_tokens + REQUEST_TOKENS * (targets.inflight + 1);
     let time = (wait + targets.uncached_tokens) / (targets.weight * targets.speed);

@@ -23,6 +23,7 @@ pub mod request;
 #[deny(clippy::disallowed_methods)]
 pub mod scheduler;
 pub mod server;
+mod supervise;
 mod throttle;
 pub mod upstream;
 pub mod workbench;

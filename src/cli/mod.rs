@@ -6,6 +6,7 @@ mod describe;
 mod explain;
 mod init;
 mod logging;
+mod policy_spec;
 mod remote;
 mod replay;
 mod serve;

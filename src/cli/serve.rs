@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::policy_spec::PolicySpec;
 use crate::config::{Config, Connector, Engine, PoolConfig, Role, Secret, WorkerConfig, WorkerUrl, parse_address};
 use crate::control::ConfigSource;
 
@@ -34,9 +35,10 @@ struct Fleet {
     /// A decode worker. The flag repeats.
     #[arg(long, value_name = "URL", num_args = 1.., requires = "prefill")]
     decode: Vec<WorkerUrl>,
-    /// A shipped policy's name, or a script, which is reloaded when it changes [default: cache_aware].
+    /// A shipped policy's name, or a script, which is reloaded when it changes. Parameters follow a colon:
+    /// cache_aware:max_wait_s=60,ageing=0.5 [default: cache_aware].
     #[arg(long, value_name = "NAME|FILE")]
-    policy: Option<String>,
+    policy: Option<PolicySpec>,
     /// The workers' engine [default: ask them].
     #[arg(long, ignore_case = true)]
     engine: Option<Engine>,
@@ -60,7 +62,8 @@ impl Fleet {
             by_role.into_iter().flat_map(|(urls, role)| urls.into_iter().map(move |url| WorkerConfig::new(url, role)));
         let defaults = PoolConfig::default();
         PoolConfig {
-            policy: self.policy.unwrap_or(defaults.policy),
+            policy: self.policy.as_ref().map_or(defaults.policy, |spec| spec.name.clone()),
+            params: self.policy.map(|spec| spec.params).unwrap_or_default(),
             engine: self.engine.or(self.connector.map(|_| Engine::Vllm)),
             connector: self.connector,
             api_key: Secret::from_env("SHUNTER_WORKER_KEY"),

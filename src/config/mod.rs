@@ -118,6 +118,8 @@ pub struct Limits {
     pub queue_requests: usize,
     /// Bodies that a pool's queue holds.
     pub queue_bytes: Size,
+    /// Bodies and answers that are kept so that streams can be resumed.
+    pub resume_bytes: Size,
     /// Entries in a pool's prefix index: about 100 bytes each, for up to 256 tokens on one target.
     pub prefix_blocks: usize,
     /// Sticky sessions that a pool remembers, and stored responses that the gateway does.
@@ -131,6 +133,7 @@ impl Default for Limits {
             buffered: Size::mib(2048),
             queue_requests: 20_000,
             queue_bytes: Size::mib(1024),
+            resume_bytes: Size::mib(1024),
             prefix_blocks: 2_000_000,
             sessions: NonZeroUsize::new(200_000).expect("not zero"),
         }
@@ -154,6 +157,8 @@ pub struct Timeouts {
     pub queue: Period,
     /// For open requests to end once the gateway is told to stop.
     pub drain: Period,
+    /// A stream that has been silent this long gets a comment, so that load balancers leave it open.
+    pub keep_alive: Period,
 }
 
 impl Default for Timeouts {
@@ -166,6 +171,7 @@ impl Default for Timeouts {
             client: Period::seconds(60),
             queue: Period::seconds(600),
             drain: Period::seconds(3600),
+            keep_alive: Period::seconds(15),
         }
     }
 }

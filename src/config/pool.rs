@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::discovery::Pods;
 use super::kinds::{Connector, Engine, Role};
 use super::secret::Secret;
-use super::values::{WorkerUrl, any_case, weight};
+use super::values::{Period, WorkerUrl, any_case, weight};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -44,6 +44,10 @@ pub struct PoolConfig {
     pub kubernetes: Vec<Pods>,
     /// Lets `/workers` on the admin listener add and remove workers.
     pub registration: bool,
+    /// A stream whose worker dies goes on at another.
+    pub resume: bool,
+    /// How long a request waits while no worker is up. If omitted, requests wait only in the 30 s after the last one went.
+    pub wait_for_worker: Option<Period>,
 }
 
 impl Default for PoolConfig {
@@ -64,6 +68,8 @@ impl Default for PoolConfig {
             dns: Vec::new(),
             kubernetes: Vec::new(),
             registration: false,
+            resume: false,
+            wait_for_worker: None,
         }
     }
 }
@@ -111,6 +117,9 @@ pub struct WorkerConfig {
     /// Gets no new work.
     #[serde(default)]
     pub drain: bool,
+    /// With `drain`, in a pool with `resume`: its remaining streams move to other workers after this long.
+    #[serde(default)]
+    pub drain_within: Option<Period>,
 }
 
 impl WorkerConfig {
@@ -128,6 +137,7 @@ impl WorkerConfig {
             labels: BTreeMap::new(),
             weight: None,
             drain: false,
+            drain_within: None,
         }
     }
 }

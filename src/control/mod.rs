@@ -22,7 +22,6 @@ mod self_test;
 mod settings;
 mod snapshot;
 mod source;
-mod supervise;
 mod tls;
 mod watch;
 
@@ -38,12 +37,12 @@ pub use gateway::{Gateway, Reloads};
 pub use settings::{ADMIN_TOKEN_VARIABLE, Settings, Tenant};
 pub use snapshot::{ServedPool, Snapshot};
 pub use source::ConfigSource;
-pub use supervise::supervise;
 pub use watch::Reread;
 
 use self::publisher::Publisher;
 use self::registry::Registry;
 use crate::config::Files;
+use crate::supervise::supervise;
 
 /// The parser of vLLM's metrics, under the path by which it is fuzzed.
 pub mod readings {

@@ -13,12 +13,12 @@ use super::checker::{Check, Checker, needs_engine_ids};
 use super::failures::{Failures, HealthVerdict, next_timeout};
 use super::gateway::Gateway;
 use super::rate_limit::RateLimit;
-use super::supervise::supervise;
 use crate::clock::{self, Seconds};
 use crate::config::{PoolConfig, WorkerConfig, WorkerUrl};
 use crate::engine::pages::ProbeError;
 use crate::events::Subscription;
 use crate::fleet::{Report, Status, Worker};
+use crate::supervise::supervise;
 use crate::throttle::throttled;
 use crate::upstream::Endpoint;
 

@@ -11,12 +11,12 @@ use super::gateway::Gateway;
 use super::monitor::Monitor;
 use super::settings::Settings;
 use super::snapshot::{self, ServedPool, Snapshot};
-use super::supervise::supervise;
 use super::watch::{Loaded, Look};
 use super::{listeners, queue};
 use crate::config::{WorkerConfig, WorkerUrl};
 use crate::observe::PoolMetrics;
 use crate::scheduler::Pool;
+use crate::supervise::supervise;
 use crate::upstream::Dialer;
 
 pub struct Publisher {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Gateway;
+use super::gateway::Gateway;
 use crate::clock::{self, Seconds};
 use crate::scheduler::{Driver, Pause, PoolState, Wake};
 

@@ -10,8 +10,13 @@ use crate::clock::Seconds;
 
 /// How late the queue may be in sending a request that it has held.
 const TIMER_SLACK: Seconds = 0.002;
-/// An engine is given this many times its delay in work to spare, so that its steps are full.
-const SPARE_DELAYS: f64 = 0.5;
+/// A saturated engine is given work to spare: this many times its delay, so that its steps are full, and this share of its
+/// last job, in case it is faster than we think.
+const SPARE_DELAYS: f64 = 2.0;
+const RATE_ERROR: f64 = 0.05;
+/// An engine begins to count as saturated when more than this share of jobs find it busy.
+const UNSATURATED: f64 = 0.7;
+const BUSY_GAIN: f64 = 0.1;
 /// A first token may have taken this many times the delay to reach us.
 const DELAY_GAIN: f64 = 1.25;
 /// No engine takes a longer prompt in one step.
@@ -31,6 +36,8 @@ pub struct Backlog {
     /// What is believed to be left of them at `at`.
     level: f64,
     at: Seconds,
+    /// The share of recent jobs that found the engine busy.
+    busy_share: f64,
 }
 
 impl Backlog {
@@ -42,9 +49,15 @@ impl Backlog {
     /// The part of `level` beyond what the engine needs to stay busy and fill its steps.
     pub fn excess(&self, now: Seconds, model: Model) -> f64 {
         let level = self.level(now, model);
+        let latest = self.jobs.back().map_or(0.0, |job| job.tokens);
         let excess = match model.delay {
-            Some(delay) => level - model.rate * (TIMER_SLACK + SPARE_DELAYS * delay),
-            None => level.min(self.jobs.back().map_or(0.0, |job| job.tokens)) - LARGEST_STEP,
+            Some(delay) => {
+                // A gap between two jobs costs throughput only if the engine has no time to make up for it.
+                let saturation = ((self.busy_share - UNSATURATED) / (1.0 - UNSATURATED)).max(0.0);
+                let spare = model.rate * SPARE_DELAYS * delay + RATE_ERROR * latest;
+                level - model.rate * TIMER_SLACK - saturation * spare
+            }
+            None => level.min(latest) - LARGEST_STEP,
         };
         excess.max(0.0)
     }
@@ -59,6 +72,8 @@ impl Backlog {
     pub fn push(&mut self, id: u64, tokens: f64, now: Seconds, model: Model) -> f64 {
         self.leak(now, model);
         let ahead = self.level.max(self.total - self.jobs.front().map_or(0.0, |first| first.tokens));
+        let is_busy = self.level > 0.0 || !self.jobs.is_empty();
+        self.busy_share += BUSY_GAIN * (f64::from(is_busy) - self.busy_share);
         self.jobs.push_back(Job { id, tokens });
         self.total += tokens;
         self.level += tokens;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::context::Footprint;
 use super::worker::Target;
 
 #[derive(Clone)]
@@ -14,6 +15,8 @@ pub struct Claim {
     pub work: u32,
     /// Whether the end of prefill shows, as the answer's first bytes.
     pub visible: bool,
+    /// Its session's context, if the script cares about room.
+    pub footprint: Option<Footprint>,
     pub tenant: Option<Arc<str>>,
     /// A replica's claim is load like our own, but leaves our totals and health alone.
     pub is_own: bool,

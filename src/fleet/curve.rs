@@ -16,7 +16,7 @@ const DELIVERY_SPAN: usize = 16;
 const PROBE_GAIN: f64 = 1.25;
 
 /// The slope is taken to be this much better than it looks, since too low a rate would idle the engine.
-const SLOPE_GAIN: f64 = 1.05;
+const SLOPE_GAIN: f64 = 1.0;
 /// The delay is that of the answers in this quickest part, which have not queued.
 const QUICK_QUANTILE: f64 = 0.25;
 
@@ -37,14 +37,6 @@ pub struct Fit {
     pub rate: Option<f64>,
     /// The latency that prefill does not explain, as the quicker answers had it.
     pub delay: Seconds,
-    /// The same for the median answer.
-    usual_delay: Seconds,
-}
-
-impl Fit {
-    pub fn usual_latency(&self, tokens: f64) -> Seconds {
-        self.usual_delay + self.rate.map_or(0.0, |rate| tokens / rate)
-    }
 }
 
 #[derive(Default)]
@@ -85,7 +77,7 @@ fn fit(mut samples: Vec<Sample>) -> Fit {
         (sample.sent + sample.latency - done).max(0.0)
     };
     let mut delays = Vec::from_iter(samples.iter().map(unexplained));
-    Fit { rate, delay: quantile(&mut delays, QUICK_QUANTILE), usual_delay: quantile(&mut delays, 0.5) }
+    Fit { rate, delay: quantile(&mut delays, QUICK_QUANTILE) }
 }
 
 /// The median slope from the middle of the third with the least work to each of the third with the most.

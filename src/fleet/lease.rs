@@ -6,6 +6,7 @@ use super::claim::Claim;
 use super::curve::Sample;
 use super::event::FleetEvent;
 use super::loads::Loads;
+use super::room::Turn;
 use super::state::Fleet;
 use super::worker::Target;
 use crate::clock::Seconds;
@@ -21,11 +22,13 @@ pub struct Lease {
     id: u64,
     /// Until a decode leg is answered, the slot of its prefill target.
     prefill_slot: Option<usize>,
+    is_prefill: bool,
     sent: Seconds,
     /// The prefill that was ahead of it then.
     ahead: f64,
     /// `None` until the answer begins.
     last_heard: Option<Seconds>,
+    turn: Option<Box<Turn>>,
 }
 
 /// How much of the fleet's history a decision has taken into account. `None` accepts whatever has happened since.
@@ -69,7 +72,10 @@ impl Fleet {
             }
         }
         loads.work_clock(now);
-        let prefill = prefill.map(|claim| Lease::open(self, loads, claim, None, now));
+        let mut prefill = prefill.map(|claim| Lease::open(self, loads, claim, None, now));
+        if let Some(lease) = &mut prefill {
+            lease.is_prefill = true;
+        }
         let main = Lease::open(self, loads, main, prefill.as_ref(), now);
         Ok((prefill, main))
     }
@@ -112,7 +118,18 @@ impl Lease {
         } else {
             load.mirrored += 1;
         }
-        Self { claim, fleet: fleet.clone(), id, prefill_slot, sent: now, ahead, last_heard: None }
+        let turn = claim.footprint.map(|footprint| Box::new(loads.begin_turn(claim.target.slot, footprint, now)));
+        Self {
+            claim,
+            fleet: fleet.clone(),
+            id,
+            prefill_slot,
+            is_prefill: false,
+            sent: now,
+            ahead,
+            last_heard: None,
+            turn,
+        }
     }
 
     pub fn target(&self) -> &Target {
@@ -153,12 +170,16 @@ impl Lease {
         let model = load.speed.model(&loads.speed);
         if *work > 0 && *visible {
             load.backlog.first_token(self.id, now, model);
-            let sample =
-                Sample { sent: self.sent, latency, work: *work as f32, tokens: self.ahead as f32 + *work as f32 };
-            load.speed.saw_first_token(sample, &mut loads.speed, targets);
+            let tokens = self.ahead + f64::from(*work);
+            // A prompt that was computed again says nothing of the work that we had reckoned with.
+            if self.turn.as_mut().is_none_or(|turn| turn.was_cached(latency, tokens, model)) {
+                let sample = Sample { sent: self.sent, latency, work: *work as f32, tokens: tokens as f32 };
+                load.speed.saw_first_token(sample, &mut loads.speed);
+            }
         } else if *work > 0 {
             load.backlog.finish(self.id, now, model);
         }
+        loads.speed.saw_prefill(f64::from(*work), latency, targets, now);
         self.fleet.signal_release();
     }
 
@@ -187,8 +208,20 @@ impl Lease {
             load.health.completed();
             self.fleet.emit(FleetEvent::Completed { lease: self.id, output_tokens });
         }
-        if !self.claim.visible && self.claim.work > 0 {
-            load.speed.saw_whole_answer(now - self.sent, output_tokens, &mut loads.speed, targets);
+        // Prefill and decode legs are not comparable, so only a pool's last legs are timed.
+        if !self.is_prefill && (self.claim.work > 0 || output_tokens > 1) {
+            load.pace.saw_answer(now - self.sent, output_tokens, &mut loads.pace, targets);
+        }
+        loads.work_clock(now);
+        if let Some(turn) = &mut self.turn {
+            turn.output_tokens = output_tokens;
+        }
+    }
+
+    /// The engine has said how much of the prompt it had cached.
+    pub fn saw_usage(&mut self, prompt_tokens: u64, cached_tokens: u64) {
+        if let Some(turn) = &mut self.turn {
+            turn.saw_cached_share(cached_tokens as f64 / prompt_tokens.max(1) as f64);
         }
     }
 
@@ -211,6 +244,9 @@ impl Drop for Lease {
         }
         if let Some(count) = self.claim.tenant.as_ref().and_then(|tenant| loads.by_tenant.get_mut(tenant)) {
             *count -= 1;
+        }
+        if let Some(turn) = &self.turn {
+            loads.end_turn(self.claim.target.slot, turn, self.is_answered());
         }
         let load = &mut loads.slots[self.claim.target.slot];
         load.inflight -= 1;

@@ -5,12 +5,18 @@ use serde::{Deserialize, Serialize};
 use super::backlog::Backlog;
 use super::health::{Health, OutlierState};
 use super::liveness::Watchdog;
+use super::pace::{Pace, PoolPace};
 use super::reported::{Mark, Reading, Reported};
+use super::residents::Residents;
 use super::speed::{Model, PoolSpeed, Speed};
 use crate::clock::Seconds;
 
 /// A request that a full engine keeps waiting counts as at least this much prefill, however short its prompt.
 const LEAST_WAITING_TOKENS: f64 = 512.0;
+
+/// From this use of its KV cache, a target's speed falls toward this share.
+const NEARLY_FULL: f64 = 0.9;
+const FULL_SPEED: f64 = 0.1;
 
 #[derive(Default)]
 pub struct Load {
@@ -36,6 +42,10 @@ pub struct Load {
     pub backlog: Backlog,
     pub reported: Reported,
     pub speed: Speed,
+    pub pace: Pace,
+    /// What its engine reports that its cache holds.
+    pub kv_tokens: f64,
+    pub residents: Residents,
     pub health: Health,
     pub watchdog: Watchdog,
     pub totals: Totals,
@@ -71,6 +81,7 @@ impl Load {
 pub struct Facts<'a> {
     pub(super) load: &'a Load,
     pub(super) pool: &'a PoolSpeed,
+    pub(super) pool_pace: &'a PoolPace,
     pub(super) now: Seconds,
 }
 
@@ -108,8 +119,18 @@ impl Facts<'_> {
         self.model().rate
     }
 
+    /// A target whose KV cache is nearly full has to wait for room, and so counts as slow too.
     pub fn speed(self) -> f64 {
-        self.load.speed.relative(self.pool)
+        let room = (1.0 - self.reading().kv_usage) / (1.0 - NEARLY_FULL);
+        self.load.pace.relative_speed(self.pool_pace) * room.clamp(FULL_SPEED, 1.0)
+    }
+
+    pub fn decode_rate(self) -> f64 {
+        self.load.pace.decode_rate()
+    }
+
+    pub fn live_tokens(self) -> f64 {
+        self.load.residents.live_tokens()
     }
 
     pub fn turn(self) -> u32 {

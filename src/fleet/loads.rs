@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::liveness::Slowest;
 use super::load::{Facts, Load};
+use super::pace::PoolPace;
+use super::sessions::Sessions;
 use super::speed::PoolSpeed;
 use super::worker::Target;
 use crate::clock::Seconds;
@@ -18,6 +20,8 @@ pub struct Loads {
     /// Counts the times that load was given back.
     pub releases: u64,
     pub speed: PoolSpeed,
+    pub pace: PoolPace,
+    pub sessions: Sessions,
     pub slowest: Slowest,
     pub rules: config::Health,
     /// The latest time seen, for a lease that is dropped without one.
@@ -38,7 +42,7 @@ impl Loads {
     }
 
     pub fn facts(&self, slot: usize, now: Seconds) -> Facts<'_> {
-        Facts { load: &self.slots[slot], pool: &self.speed, now }
+        Facts { load: &self.slots[slot], pool: &self.speed, pool_pace: &self.pace, now }
     }
 
     pub fn note_release(&mut self, slot: usize) {

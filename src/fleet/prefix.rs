@@ -68,6 +68,13 @@ pub struct Match {
 }
 
 impl Match {
+    /// For a context that a target is known to hold by other means.
+    pub fn raise(&mut self, slot: usize, tokens: u32) {
+        if let Some(cached) = self.by_slot.get_mut(slot) {
+            *cached = tokens.max(*cached);
+        }
+    }
+
     pub fn cached_tokens(&self, slot: usize) -> u32 {
         self.by_slot.get(slot).copied().unwrap_or(0)
     }

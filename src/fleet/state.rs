@@ -75,9 +75,12 @@ impl Fleet {
             } else if std::mem::replace(&mut load.epoch, worker.epoch) != worker.epoch {
                 load.health = Default::default();
                 load.speed = Default::default();
+                load.pace = Default::default();
+                load.residents.expire(now, 0.0);
                 load.watchdog.saw_life(now);
                 index.forget(slot);
             }
+            load.kv_tokens = worker.kv_tokens.max(1) as f64;
             index.resize(slot, worker.kv_tokens, config.limits.prefix_blocks / ranks.len());
             Target { worker: worker.clone(), local, id, slot }
         });

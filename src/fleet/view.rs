@@ -24,6 +24,8 @@ pub struct TargetLoad {
     /// All the prefill that it has yet to do.
     pub queued_tokens: f64,
     pub kv_usage: f64,
+    /// The contexts of its sessions, running or expected back, as a share of what its cache holds.
+    pub live_share: f64,
     pub prefill_rate: f64,
     pub outlier_state: OutlierState,
     pub totals: Totals,
@@ -51,6 +53,7 @@ impl Fleet {
             unfetched: load.unfetched,
             queued_tokens: facts.backlog_tokens(),
             kv_usage: facts.reading().kv_usage,
+            live_share: facts.live_tokens() / (load.kv_tokens * loads.sessions.capacity.limit().unwrap_or(1.0)),
             prefill_rate: facts.prefill_rate(),
             outlier_state: facts.outlier_state(),
             totals: load.totals,
@@ -182,6 +185,7 @@ impl Fleet {
         } else {
             load.reported = Reported::none(now);
         }
+        loads.expire(target.slot, now);
         loads.look_for_stall(target, now);
         self.signal_release();
     }

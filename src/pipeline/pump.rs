@@ -155,8 +155,12 @@ impl ResponsePump {
     /// Gives the load back for an answer that is whole.
     pub(super) fn complete(&mut self) -> Usage {
         let usage = self.inspector.usage();
-        if let Some(lease) = self.answer.lease.take() {
-            lease.complete(clock::now(), usage.output.unwrap_or(1));
+        if let Some(mut lease) = self.answer.lease.take() {
+            if let Some((prompt, cached)) = usage.prompt.zip(usage.cached) {
+                lease.saw_usage(prompt, cached);
+            }
+            // A stream that reports no usage has about a token in each chunk.
+            lease.complete(clock::now(), usage.output.unwrap_or(self.chunks.max(1).into()));
         }
         if let Some(prefill) = self.answer.prefill.take() {
             tokio::spawn(tokio::time::timeout(PREFILL_LINGER, prefill));

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::verdict::Effects;
 use crate::clock::Seconds;
 use crate::config::Role;
-use crate::fleet::{Fleet, Match, Target};
+use crate::fleet::{Fleet, Match, Recognised, Target};
 use crate::request::{Request, mix};
 
 /// A request, and how its search for a target has gone so far.
@@ -61,8 +61,10 @@ pub struct PickContext {
     /// Those that could take the decode leg, if there is one.
     pub decoders: Option<Arc<[u32]>>,
     pub conditions: Conditions,
+    /// Whether the policy has its requests' sessions followed.
+    pub follows_sessions: bool,
     /// Set once the script has asked the prefix index.
-    pub matched: OnceLock<Match>,
+    pub matched: OnceLock<(Match, Option<Recognised>)>,
     /// Gathered while the script runs, and handed back with its verdict.
     pub effects: Mutex<Effects>,
 }
@@ -73,7 +75,24 @@ impl PickContext {
     }
 
     pub fn matched(&self) -> &Match {
-        self.matched.get_or_init(|| self.fleet.find(self.request().prompt()))
+        &self.look_up().0
+    }
+
+    pub fn session(&self) -> Option<&Recognised> {
+        self.look_up().1.as_ref()
+    }
+
+    fn look_up(&self) -> &(Match, Option<Recognised>) {
+        self.matched.get_or_init(|| {
+            let request = self.request();
+            let mut matched = self.fleet.find(request.prompt());
+            let is_followed = self.follows_sessions && request.route.generates() && self.leg != Role::Decode;
+            let session = is_followed.then(|| {
+                let id = request.session().map(|id| self.key(&id));
+                self.fleet.recognise(request.prompt(), &mut matched, id, self.now - self.routing.arrived)
+            });
+            (matched, session.flatten())
+        })
     }
 
     pub fn note_trait(&self, value: impl Hash) {

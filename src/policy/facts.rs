@@ -4,15 +4,24 @@
 use std::sync::Arc;
 
 use super::context::PickContext;
-use crate::fleet::{Facts, Target};
+use crate::fleet::{Facts, History, Target};
+
+/// What it takes to know a fact. A script pays only for the most that any of its facts needs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Needs {
+    Nothing,
+    /// Each request's prompt is hashed.
+    Prompts,
+    /// Each session is followed from turn to turn as well.
+    Sessions,
+}
 
 pub struct Fact<Read> {
     pub name: &'static str,
     pub doc: &'static str,
     /// Whether a script gets it as an integer.
     pub whole: bool,
-    /// A script that names no such fact has no prompt read for it.
-    pub needs_prompt: bool,
+    pub needs: Needs,
     read: Read,
 }
 
@@ -22,15 +31,19 @@ pub type TargetFact = Fact<fn(&PickContext, &[Target]) -> Arc<[f64]>>;
 
 impl<Read> Fact<Read> {
     const fn count(name: &'static str, doc: &'static str, read: Read) -> Self {
-        Self { name, doc, whole: true, needs_prompt: false, read }
+        Self { name, doc, whole: true, needs: Needs::Nothing, read }
     }
 
     const fn float(name: &'static str, doc: &'static str, read: Read) -> Self {
-        Self { name, doc, whole: false, needs_prompt: false, read }
+        Self { name, doc, whole: false, needs: Needs::Nothing, read }
     }
 
     const fn of_prompts(name: &'static str, doc: &'static str, read: Read) -> Self {
-        Self { name, doc, whole: true, needs_prompt: true, read }
+        Self { name, doc, whole: true, needs: Needs::Prompts, read }
+    }
+
+    const fn of_sessions(name: &'static str, doc: &'static str, read: Read) -> Self {
+        Self { name, doc, whole: true, needs: Needs::Sessions, read }
     }
 }
 
@@ -64,6 +77,31 @@ pub static REQUEST_FACTS: &[RequestFact] = &[
         "shared_uses",
         "Prompts that have used those since they last spread to another target.",
         |context| context.matched().shared_uses.into(),
+    ),
+    Fact {
+        whole: false,
+        ..Fact::of_sessions(
+            "return_rate",
+            "The share of prompts of its kind that continue an earlier turn.",
+            |context| context.session().map_or(0.0, |session| session.return_rate),
+        )
+    },
+    Fact::of_sessions("session_turns", "The turns that its session has had before it.", |context| {
+        history(context, |history| history.turns.into())
+    }),
+    Fact::of_sessions("session_tokens", "The prompt and answer of its session's last turn.", |context| {
+        history(context, |history| history.tokens.into())
+    }),
+    Fact::of_sessions("session_output_tokens", "The answers of all its session's turns so far.", |context| {
+        history(context, |history| history.output_tokens as f64)
+    }),
+    Fact::of_sessions("session_age_ms", "Milliseconds since its session's first turn.", |context| {
+        history(context, |history| (context.now - history.started) * 1e3)
+    }),
+    Fact::of_sessions(
+        "session_idle_ms",
+        "Milliseconds from the end of its session's last turn to its arrival.",
+        |context| history(context, |history| (context.routing.arrived - history.ended).max(0.0) * 1e3),
     ),
     Fact::count("waited_ms", "Milliseconds since it arrived.", |context| (context.now - context.routing.arrived) * 1e3),
     Fact::count("waited_tokens", "Tokens that a target could have prefilled since it arrived.", |context| {
@@ -136,6 +174,18 @@ pub static TARGET_FACTS: &[TargetFact] = &[
         let tokens = f64::from(context.request().prompt().tokens);
         cached(context, targets, |cached| tokens - cached)
     }),
+    Fact::of_sessions("live_tokens", "The contexts of its sessions, running or expected back.", |context, targets| {
+        load(context, targets, |facts| facts.live_tokens())
+    }),
+    Fact::of_sessions(
+        "room_tokens",
+        "What would be left of its cache with this request's session in it.",
+        |context, targets| {
+            let room = context.fleet.room(targets, context.session(), context.now);
+            context.effects.lock().lacks_room = room.iter().all(|room| *room < 0.0);
+            room
+        },
+    ),
     Fact::count("kv_tokens", "Tokens that its KV cache holds.", |_, targets| {
         targets.iter().map(|target| target.worker.kv_tokens as f64).collect()
     }),
@@ -147,14 +197,24 @@ pub static TARGET_FACTS: &[TargetFact] = &[
     Fact::float("prefill_rate", "Prompt tokens that it prefills in a second, as learned.", |context, targets| {
         load(context, targets, |facts| facts.prefill_rate())
     }),
+    Fact::float("decode_rate", "Output tokens a second for one request, at its recent best.", |context, targets| {
+        load(context, targets, |facts| facts.decode_rate())
+    }),
     Fact::count("turn", "This gateway's place among its replicas for it, from 0 to 2.", |context, targets| {
         load(context, targets, |facts| facts.turn().into())
     }),
 ];
 
-pub fn needs_prompt(name: &str) -> bool {
-    REQUEST_FACTS.iter().any(|fact| fact.needs_prompt && fact.name == name)
-        || TARGET_FACTS.iter().any(|fact| fact.needs_prompt && fact.name == name)
+/// What a property of this name needs.
+pub fn needs(name: &str) -> Needs {
+    let request = REQUEST_FACTS.iter().map(|fact| (fact.name, fact.needs));
+    let mut all = request.chain(TARGET_FACTS.iter().map(|fact| (fact.name, fact.needs)));
+    all.find(|(known, _)| *known == name).map_or(Needs::Nothing, |(_, needs)| needs)
+}
+
+/// 0 for a session's first turn.
+fn history(context: &PickContext, read: impl Fn(History) -> f64) -> f64 {
+    context.session().filter(|session| session.history.turns > 0).map_or(0.0, |session| read(session.history))
 }
 
 pub fn inflight(context: &PickContext, targets: &[Target]) -> Arc<[f64]> {

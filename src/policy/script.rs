@@ -9,6 +9,7 @@ use rhai::{Dynamic, Engine, EvalAltResult, Position};
 use super::api::{self, Chosen, NoTarget, Req, Targets};
 use super::call::Script;
 use super::context::PickContext;
+use super::facts::Needs;
 use super::lint::{self, Outline};
 use super::shipped::SHIPPED;
 use super::verdict::{Effects, Verdict};
@@ -30,6 +31,8 @@ pub struct Policy {
     pub text: String,
     /// Whether it uses a fact for which the prompt must be read.
     pub reads_prompt: bool,
+    /// Whether it uses one for which sessions must be followed.
+    pub follows_sessions: bool,
     /// Whether it tells tenants apart, in which case their order in the queue is its own business.
     pub reads_tenant: bool,
     script: Script,
@@ -77,10 +80,11 @@ impl Policy {
         }
         let (script, outlines) = (Script::new(compiler.engine, ast), compiler.outlines);
         let properties = || outlines.iter().flat_map(|outline| &outline.properties);
-        let reads_prompt = properties().any(|property| facts::needs_prompt(&property.name));
+        let needs = properties().map(|property| facts::needs(&property.name)).max().unwrap_or(Needs::Nothing);
+        let (reads_prompt, follows_sessions) = (needs >= Needs::Prompts, needs == Needs::Sessions);
         let reads_tenant = properties().any(|property| property.name.starts_with("tenant"));
         let hooks = [pick, prefill.or(pick), decode.or(pick)];
-        let policy = Self { name, text, reads_prompt, reads_tenant, script, outlines, hooks };
+        let policy = Self { name, text, reads_prompt, follows_sessions, reads_tenant, script, outlines, hooks };
 
         if let Some(unused) = params.keys().find(|name| !policy.literals("param").any(|known| known == *name)) {
             let near = suggestion(unused, policy.literals("param"));

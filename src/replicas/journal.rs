@@ -114,9 +114,17 @@ impl Journal {
 
 impl Pending {
     fn opened(&mut self, lease: u64, claim: &Claim, sent: Seconds) {
-        let Claim { tokens, work, visible, .. } = *claim;
-        let opening =
-            Opening { lease, target: claim.target.id, tokens, work, visible, tenant: claim.tenant.clone(), age: 0.0 };
+        let Claim { tokens, work, visible, footprint, .. } = *claim;
+        let opening = Opening {
+            lease,
+            target: claim.target.id,
+            tokens,
+            work,
+            visible,
+            footprint,
+            tenant: claim.tenant.clone(),
+            age: 0.0,
+        };
         self.open.insert(lease, (opening.clone(), sent));
         self.push(Change::Opened(opening));
     }

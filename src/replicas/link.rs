@@ -51,7 +51,7 @@ impl Link {
         Self { deltas: key("load"), memories: key("history"), pool_name: pool.clone(), store, journal, gateways }
     }
 
-    pub async fn run(self, mut pool: watch::Receiver<Arc<Pool>>) {
+    pub async fn run(self: Arc<Self>, mut pool: watch::Receiver<Arc<Pool>>) {
         // History is read once, and what it says of ranks that are not known yet would be lost.
         _ = timeout(PROBE_WAIT, pool.wait_for(|pool| !pool.workers.is_empty() && !pool.is_probing())).await;
         let (mut last_memory, mut last_cause) = (String::from("0-0"), String::new());

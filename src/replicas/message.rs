@@ -7,9 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Seconds;
+use crate::fleet::Footprint;
 
 /// Part of each key, so that releases which differ in these types or in how they hash do not hear each other.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Drawn anew by each process.
 pub type GatewayId = u64;
@@ -43,6 +44,7 @@ pub struct Opening {
     pub work: u32,
     pub visible: bool,
     pub tenant: Option<Arc<str>>,
+    pub footprint: Option<Footprint>,
     pub age: Seconds,
 }
 

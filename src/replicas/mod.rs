@@ -22,6 +22,7 @@ pub use store::Store;
 use self::journal::Journal;
 use self::link::Link;
 use crate::scheduler::Pool;
+use crate::supervise::supervise;
 
 /// The pools that are being shared, by name.
 #[derive(Default)]
@@ -61,7 +62,8 @@ impl Sharing {
         pool.state.fleet.observe(Some(Box::new(move |event| observer.note(event))));
         let (pool, gateways) = (watch::Sender::new(pool.clone()), Arc::<AtomicUsize>::default());
         let link = Link::new(store.clone(), &pool.borrow().name, journal, gateways.clone());
-        let _task = AbortOnDropHandle::new(tokio::spawn(link.run(pool.subscribe())));
+        let name = format!("pool {}: the link to the replicas", pool.borrow().name);
+        let _task = supervise(name, (Arc::new(link), pool.subscribe()), |(link, pool)| link.run(pool));
         Self { store: store.clone(), pool, gateways, _task }
     }
 }

@@ -109,9 +109,9 @@ impl Known {
     }
 
     fn mirror(&self, opening: Opening, now: Seconds) -> Option<(u64, Lease)> {
-        let Opening { lease, target, tokens, work, visible, tenant, age } = opening;
+        let Opening { lease, target, tokens, work, visible, tenant, footprint, age } = opening;
         let target = self.targets.get(&target)?.clone();
-        let claim = Claim { target, tokens, cached: None, work, visible, tenant, is_own: false };
+        let claim = Claim { target, tokens, cached: None, work, visible, tenant, footprint, is_own: false };
         Some((lease, self.fleet.mirror(claim, now - age.max(0.0))?))
     }
 }

@@ -115,6 +115,7 @@ impl Pool {
                 eligible,
                 decoders: (legs.main_role == Role::Decode).then(|| legs.main.clone()),
                 conditions: conditions.clone(),
+                follows_sessions: self.policy.follows_sessions,
                 matched: Default::default(),
                 effects: Default::default(),
             })
@@ -179,6 +180,7 @@ impl Picks {
             flow_key: foldhash::fast::FixedState::default().hash_one(looks),
             tentative_claim: last.effects.best_target().map(|position| last.claim(position, prefill.is_some())),
             ends_in: None,
+            lacks_room: last.effects.lacks_room,
         }
     }
 }
@@ -195,12 +197,18 @@ impl PickResult {
         let target = context.targets[position as usize].clone();
         let tokens = request.rough_tokens();
         let runs_model = request.route.kind != Kind::Utility;
-        let cached = context.matched.get().filter(|_| runs_model).map(|found| found.cached_tokens(target.slot));
+        let footprint = if context.follows_sessions && context.leg != Role::Decode {
+            context.session().map(|it| it.footprint)
+        } else {
+            None
+        };
+        let cached = context.matched.get().filter(|_| runs_model).map(|(found, _)| found.cached_tokens(target.slot));
         Claim {
             work: if runs_model && !is_prefilled { tokens.saturating_sub(cached.unwrap_or(0)) } else { 0 },
             visible: request.stream || context.leg == Role::Prefill || request.route.kind == Kind::Pooling,
             tenant: request.tenant.clone().filter(|_| context.leg != Role::Prefill),
             is_own: true,
+            footprint,
             target,
             tokens,
             cached,

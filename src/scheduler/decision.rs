@@ -27,9 +27,12 @@ pub struct Hold {
     pub tentative_claim: Option<Claim>,
     /// How soon its wait ends by itself, if that is known.
     pub ends_in: Option<Seconds>,
+    /// Whether it waits for room in a cache.
+    pub lacks_room: bool,
 }
 
 impl Hold {
     /// For a request that waits on the gateway rather than on a target.
-    pub const FIRST: Self = Self { order: f64::MIN, flow_key: 0, tentative_claim: None, ends_in: None };
+    pub const FIRST: Self =
+        Self { order: f64::MIN, flow_key: 0, tentative_claim: None, ends_in: None, lacks_room: false };
 }

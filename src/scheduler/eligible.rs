@@ -38,7 +38,8 @@ impl Pool {
             |role| Ok(Candidates { prefill: None, main: self.eligible(routing, role, fit, now)?, main_role: role });
         let Some(engine) = self.disaggregated else { return alone(Role::Regular) };
         let has_regular = || self.workers.iter().any(|worker| worker.role == Role::Regular);
-        if plan::can_split(engine, self.connector, request) {
+        let is_too_old = self.unsplit_routes.contains(&request.route.path);
+        if plan::can_split(engine, self.connector, request) && !is_too_old {
             let pair = self.eligible(routing, Role::Decode, fit, now).and_then(|main| {
                 Ok(Candidates {
                     prefill: Some(self.eligible(routing, Role::Prefill, fit, now)?),
@@ -51,6 +52,10 @@ impl Pool {
             if has_regular() { alone(Role::Regular).or_else(|_| alone(Role::Decode)) } else { alone(Role::Decode) }
         } else if has_regular() {
             alone(Role::Regular)
+        } else if is_too_old {
+            let path = request.route.path;
+            let message = format!("The workers' release cannot split {path}; upgrade them, or add a regular worker.");
+            Err(Shortage::Refused(Refusal::invalid(message)))
         } else {
             let message = "SGLang needs a regular worker for `n` above 1, beam search, or `echo` with `logprobs`.";
             Err(Shortage::Refused(Refusal::invalid(message)))

@@ -1,6 +1,6 @@
 //! A pool as the scheduler sees it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -30,6 +30,8 @@ pub struct Pool {
     pub(super) max_wait: Seconds,
     /// The tenants' shares, where they are stated.
     pub(super) shares: HashMap<String, f64>,
+    /// The routes for which some prefill or decode worker is of too old a release.
+    pub(super) unsplit_routes: Vec<&'static str>,
     pub(super) has_replicas: bool,
     /// Whether some workers take longer prompts than others.
     pub(super) contexts_differ: bool,
@@ -50,6 +52,11 @@ pub struct PoolState {
 impl PoolState {
     pub fn waiting(&self) -> usize {
         self.queue.len()
+    }
+
+    /// Those of them for whose sessions no cache has room.
+    pub fn waiting_for_room(&self) -> usize {
+        self.queue.waiting_for_room()
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -87,6 +94,8 @@ impl Pool {
             || !config.tenants.is_empty()
             || workers.iter().any(|worker| !worker.config.labels.is_empty());
         let halves = workers.iter().filter(|worker| worker.role != Role::Regular);
+        let routes = halves.clone().flat_map(|worker| worker.capabilities.routes());
+        let unsplit_routes = BTreeSet::from_iter(routes.filter(|(_, route)| !route.splits).map(|(path, _)| path));
         // A worker that has not answered yet passes for `openai`.
         let engines = halves.map(|worker| worker.engine);
         let disaggregated = engines.clone().find(|engine| *engine != Engine::Openai).or(engines.clone().next());
@@ -99,6 +108,7 @@ impl Pool {
             limits: config.limits.clone(),
             max_wait: config.timeouts.queue.as_seconds(),
             shares: shares.collect(),
+            unsplit_routes: unsplit_routes.into_iter().collect(),
             has_replicas: config.replicas.is_some(),
             contexts_differ: workers.iter().any(|worker| worker.context_tokens != workers[0].context_tokens),
             policy,

@@ -20,9 +20,10 @@ use tokio::task::JoinHandle;
 use self::drain::Connections;
 use self::upgrade::{Listeners, Predecessor};
 use crate::admin::Admin;
-use crate::control::{self, ConfigSource, Gateway, supervise};
+use crate::control::{self, ConfigSource, Gateway};
 use crate::ingress::Front;
 use crate::pipeline::open_requests;
+use crate::supervise::supervise;
 
 /// Where the process listens, with any port 0 filled in.
 pub struct Addresses {

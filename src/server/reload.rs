@@ -10,8 +10,9 @@ use rustix::process::geteuid;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::control::{Gateway, Reread, supervise};
+use crate::control::{Gateway, Reread};
 use crate::error::Diagnostic;
+use crate::supervise::supervise;
 
 fn address(pid: u32) -> String {
     format!("\0shunter/reload/{pid}")

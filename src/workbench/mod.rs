@@ -9,6 +9,7 @@ mod memory;
 pub mod plot;
 mod rank;
 pub mod replay;
+pub mod sessions;
 mod stage;
 pub mod trace;
 pub mod traffic;

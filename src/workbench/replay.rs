@@ -28,6 +28,7 @@ const PER_TARGET: Seconds = 14e-9;
 
 /// Requests are numbered as they are made.
 type RequestId = usize;
+type Delivery = (RequestId, Outcome);
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
@@ -72,7 +73,7 @@ struct Replay<'a> {
     exchanges: HashMap<RequestId, Exchange>,
     made: usize,
     sessions_begun: usize,
-    outcomes: (mpsc::Sender<(RequestId, Outcome)>, mpsc::Receiver<(RequestId, Outcome)>),
+    outcomes: (mpsc::Sender<Delivery>, mpsc::Receiver<Delivery>),
     driver: Driver,
     /// When the next pass is due, if one is. Any other `Event::Pass` has been overtaken.
     next_pass: Option<Seconds>,
@@ -87,7 +88,7 @@ pub fn run(
     layout: &Layout,
     policy: Arc<Policy>,
     config: &Config,
-    progress: impl Fn(Seconds),
+    mut progress: impl FnMut(Seconds),
 ) -> Figures {
     fastrand::seed(0);
     let pool = layout.pool(policy, config);
@@ -275,7 +276,11 @@ impl Replay<'_> {
     fn last_token(&mut self, id: RequestId) {
         let now = self.now;
         let exchange = self.exchange(id);
-        let (lease, _) = exchange.leg.take().expect("it has been sent");
+        let (mut lease, _) = exchange.leg.take().expect("it has been sent");
+        // A stream has no usage unless the client asks for it.
+        if let Some(cached) = exchange.cached.filter(|_| !exchange.arrival.stream) {
+            lease.saw_usage(exchange.arrival.prompt.tokens.into(), cached.into());
+        }
         if let Some(decode) = exchange.decode.take() {
             lease.complete(now, 1);
             self.send(id, decode);

@@ -1,5 +1,7 @@
 //! Reads a trace: a JSON line for each request, in Mooncake's format or in the one that the gateway records.
 
+use serde::de::DeserializeOwned;
+
 use super::workload::Arrival;
 use crate::clock::Seconds;
 use crate::error::Diagnostic;
@@ -7,7 +9,7 @@ use crate::observe::Recorded;
 use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher};
 
 /// Beyond any model's context, and a bound on the work that one line can cause.
-const MAX_TOKENS: u32 = 20_000_000;
+pub(super) const MAX_TOKENS: u32 = 20_000_000;
 /// A century. Far beyond that, a time is too coarse for a step to add to it.
 const MAX_SPAN: Seconds = 3e9;
 
@@ -50,16 +52,7 @@ impl Recorded {
 
 /// The arrivals in order of time. A Mooncake id stands for `block_tokens` tokens.
 pub fn parse(file: &str, text: &str, block_tokens: u32) -> Result<Vec<Arrival>, Diagnostic> {
-    let mut arrivals = Vec::new();
-    for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
-        let at =
-            |column, message: &str| Diagnostic { position: Some((number, column)), ..Diagnostic::new(file, message) };
-        let line: Recorded = serde_json::from_str(line).map_err(|error| {
-            let hint = if error.is_data() { "" } else { "; a trace has one JSON object on each line" };
-            at(error.column(), &format!("{}{hint}", error.to_string().split(" at line ").next().unwrap_or_default()))
-        })?;
-        arrivals.push(line.into_arrival(block_tokens).map_err(|message| at(1, &message))?);
-    }
+    let mut arrivals = read_lines(file, text, |line: Recorded| line.into_arrival(block_tokens))?;
     // The gateway writes each line when its request ends.
     arrivals.sort_by(|a, b| a.at.total_cmp(&b.at));
     let start = arrivals.first().ok_or_else(|| Diagnostic::new(file, "the trace has no request"))?.at;
@@ -68,4 +61,22 @@ pub fn parse(file: &str, text: &str, block_tokens: u32) -> Result<Vec<Arrival>, 
         return Err(Diagnostic::new(file, "the trace spans over a century; a `timestamp` is in milliseconds"));
     }
     Ok(arrivals)
+}
+
+/// Converts each JSON line of a file, and points at the one that is wrong.
+pub(super) fn read_lines<Line: DeserializeOwned, T>(
+    file: &str,
+    text: &str,
+    convert: impl Fn(Line) -> Result<T, String>,
+) -> Result<Vec<T>, Diagnostic> {
+    let read = |(number, line)| {
+        let at =
+            |column, message: &str| Diagnostic { position: Some((number, column)), ..Diagnostic::new(file, message) };
+        let line = serde_json::from_str(line).map_err(|error| {
+            let hint = if error.is_data() { "" } else { "; a trace has one JSON object on each line" };
+            at(error.column(), &format!("{}{hint}", error.to_string().split(" at line ").next().unwrap_or_default()))
+        })?;
+        convert(line).map_err(|message| at(1, &message))
+    };
+    (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(read).collect()
 }

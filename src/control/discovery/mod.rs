@@ -15,10 +15,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::findings::Findings;
 use super::settings::Settings;
-use super::supervise::supervise;
 use crate::clock::{self, Seconds};
 use crate::config::{Kubernetes, Pods, WorkerConfig, WorkerUrl};
 use crate::fleet::Worker;
+use crate::supervise::supervise;
 
 /// One pool's sources.
 #[derive(Default)]

@@ -147,10 +147,11 @@ impl Round {
                 state.deliver(id, Ok(placement));
             }
             Ok(Decision::Refuse(refusal)) => state.deliver(id, Err(refusal)),
-            Ok(Decision::Hold(Hold { order, flow_key, tentative_claim, ends_in })) => {
+            Ok(Decision::Hold(Hold { order, flow_key, tentative_claim, ends_in, lacks_room })) => {
                 let hold = LastHold {
                     awaited: tentative_claim.map(|claim| Awaited::new(&claim, &state.fleet, now)),
                     generation: self.generation,
+                    lacks_room,
                     ask_again_at: now + ends_in.unwrap_or_else(|| interval(now - routing.arrived, self.min_interval)),
                 };
                 self.note_hold(hold);

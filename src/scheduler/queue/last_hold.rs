@@ -15,6 +15,7 @@ pub struct LastHold {
     pub awaited: Option<Awaited>,
     /// The queue's count of reloads then.
     pub generation: u64,
+    pub lacks_room: bool,
     pub ask_again_at: Seconds,
 }
 
@@ -39,7 +40,7 @@ impl LastHold {
         let is_unchanged = |awaited: Awaited| fleet.read(awaited.slot, now, state) == awaited.state;
         generation == self.generation
             && now < self.ask_again_at
-            && (!has_free_target || self.awaited.is_some_and(is_unchanged))
+            && (!has_free_target || self.awaited.is_none_or(is_unchanged))
     }
 }
 

@@ -36,6 +36,10 @@ impl Queue {
         self.length.load(Ordering::Relaxed)
     }
 
+    pub fn waiting_for_room(&self) -> usize {
+        self.line.lock().waiters.values().filter(|waiter| waiter.last_hold.is_some_and(|hold| hold.lacks_room)).count()
+    }
+
     /// By slot, the prefill that the last pass left waiting for each target.
     pub fn held_tokens(&self) -> Option<Arc<Vec<f64>>> {
         self.line.lock().held_tokens.clone()

@@ -1,0 +1,172 @@
+//! Counts each live session's context against its target, running or paused, and says where another would fit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::capacity::{self, Probe};
+use super::context::{Footprint, History};
+use super::loads::Loads;
+use super::prefix::Match;
+use super::sessions::Session;
+use super::speed::Model;
+use super::state::Fleet;
+use super::worker::Target;
+use crate::clock::Seconds;
+use crate::request::Prompt;
+
+/// The part of a cache that new sessions may fill. The rest is for those in it to grow into.
+const FILL: f64 = 0.95;
+/// Caches are worth keeping anyone out for only if prefilling every prompt whole would take this share of the fleet.
+const LEAST_DEMAND: f64 = 0.8;
+/// A turn has missed if this share of its own context had to be computed again.
+const MISSED_SHARE: f64 = 0.3;
+/// A first token tells a miss from a hit only if the miss would take this many times the delay.
+const TELLING_DELAYS: f64 = 4.0;
+/// Sessions of a kind whose rate of return is above this are expected back.
+const MOSTLY: f64 = 0.7;
+/// The room of a target whose cache needs no protecting.
+const AMPLE: f64 = 1e12;
+
+/// What a pool knows of the session that a prompt belongs to.
+#[derive(Clone, Copy)]
+pub struct Recognised {
+    pub footprint: Footprint,
+    pub history: History,
+    /// The share of such prompts that continue an earlier turn.
+    pub return_rate: f64,
+    /// The slot of the target that should still hold its context.
+    pub home: Option<usize>,
+}
+
+/// A turn that is running.
+pub(super) struct Turn {
+    footprint: Footprint,
+    history: History,
+    /// If it has come back to its target: what that will show, as far as is known yet.
+    probe: Option<Probe>,
+    /// The tokens of its own that should be cached there.
+    expected: f64,
+    pub output_tokens: u64,
+}
+
+impl Turn {
+    /// Judges by the time of the first token, with `tokens` to prefill, whether its context was still cached. False if
+    /// it was not, or may not have been.
+    pub fn was_cached(&mut self, latency: Seconds, tokens: f64, model: Model) -> bool {
+        let Some(probe) = &mut self.probe else { return true };
+        let missed = MISSED_SHARE * self.expected / model.rate;
+        if let Some(delay) = model.delay.filter(|delay| missed > TELLING_DELAYS * delay) {
+            probe.is_hit = latency < delay + tokens / model.rate + missed;
+        }
+        probe.is_hit
+    }
+
+    /// The engine's own word is better than any such guess.
+    pub fn saw_cached_share(&mut self, share: f64) {
+        if let Some(probe) = &mut self.probe {
+            let cached = share * f64::from(self.footprint.tokens()) - f64::from(self.footprint.prefix_tokens);
+            probe.is_hit = cached > (1.0 - MISSED_SHARE) * self.expected;
+        }
+    }
+}
+
+impl Loads {
+    pub(super) fn begin_turn(&mut self, slot: usize, footprint: Footprint, now: Seconds) -> Turn {
+        let session = self.sessions.begin_turn(&footprint, now);
+        let history = session.map_or(History { started: now, ..History::default() }, |session| session.history);
+        let resumed = session.zip(footprint.previous).and_then(|(Session { home, .. }, anchor)| {
+            self.slots[home].residents.resume(anchor).filter(|_| home == slot)
+        });
+        let load = &mut self.slots[slot];
+        // Where nothing will tell, the engine is taken to hold what it reports.
+        let probe = resumed.map(|tokens| tokens / load.kv_tokens).map(|depth| Probe { depth, is_hit: depth <= 1.0 });
+        load.residents.start(&footprint);
+        self.expire(slot, now);
+        let expected = f64::from(history.tokens.min(footprint.tokens()).saturating_sub(footprint.prefix_tokens));
+        Turn { footprint, history, probe, expected, output_tokens: 0 }
+    }
+
+    /// A turn that was never answered leaves nothing to wait for.
+    pub(super) fn end_turn(&mut self, slot: usize, turn: &Turn, is_answered: bool) {
+        let Turn { footprint, history, probe, output_tokens, .. } = *turn;
+        let residents = &mut self.slots[slot].residents;
+        if !is_answered {
+            return residents.stop(&footprint);
+        }
+        let output = output_tokens.min(u64::from(u32::MAX / 4)) as u32;
+        residents.pause(footprint, output, self.now);
+        let history = History {
+            turns: history.turns + 1,
+            tokens: footprint.tokens().saturating_add(output),
+            output_tokens: history.output_tokens + output_tokens,
+            ended: self.now,
+            ..history
+        };
+        self.sessions.end_turn(&footprint, Session { history, home: slot });
+        if let Some(probe) = probe {
+            self.sessions.capacity.add(probe);
+        }
+    }
+
+    pub(super) fn expire(&mut self, slot: usize, now: Seconds) {
+        let load = &mut self.slots[slot];
+        let limit = self.sessions.capacity.limit().unwrap_or(capacity::MOST);
+        load.residents.expire(now - self.sessions.horizon().unwrap_or(0.0), limit * load.kv_tokens);
+    }
+
+    /// The limit on each cache, as a multiple of its reported size, if sessions are to be kept within it.
+    fn protected_limit(&self, now: Seconds) -> Option<f64> {
+        let limit = self.sessions.capacity.limit()?;
+        let in_use = self.slots.iter().filter(|load| load.residents.live_tokens() > 0.0).count();
+        let supply = in_use as f64 * self.speed.likely_rate();
+        (self.sessions.uncached_demand(now) > LEAST_DEMAND * supply).then_some(limit)
+    }
+}
+
+impl Fleet {
+    /// `None` for a prompt that is too short to follow. A live session's home is entered in `matched`, since the index
+    /// knows neither that a running context cannot be evicted nor that a cache can be larger than it says.
+    pub fn recognise(
+        &self,
+        prompt: &Prompt,
+        matched: &mut Match,
+        id: Option<u64>,
+        waited: Seconds,
+    ) -> Option<Recognised> {
+        let loads = self.loads.lock();
+        let footprint = Footprint::of(prompt, matched.shared_tokens, |anchor| loads.sessions.get(anchor).is_some())?;
+        let footprint = Footprint { session: id, waited, ..footprint };
+        let session = loads.sessions.of(&footprint);
+        let is_held =
+            |home: &usize| footprint.previous.is_some_and(|anchor| loads.slots[*home].residents.holds(anchor));
+        let home = session.map(|session| session.home).filter(is_held);
+        let history = session.map(|session| session.history).unwrap_or_default();
+        let return_rate = loads.sessions.return_rate(footprint.kind);
+        let is_guessed = self.live_feeds.load(Ordering::Relaxed) == 0;
+        if let Some(home) = home.filter(|home| is_guessed && matched.cached_tokens(*home) < footprint.continued_tokens)
+            && return_rate > MOSTLY
+        {
+            matched.raise(home, history.tokens.min(prompt.tokens - 1));
+        }
+        Some(Recognised { footprint, history, return_rate, home })
+    }
+
+    /// What would be left of each target's cache with this session in it too. A session always has room where its
+    /// context is, and on a target that has no other.
+    pub fn room(&self, targets: &[Target], session: Option<&Recognised>, now: Seconds) -> Arc<[f64]> {
+        let mut loads = self.loads.lock();
+        let Some(limit) = loads.protected_limit(now) else { return targets.iter().map(|_| AMPLE).collect() };
+        let room = |target: &Target| {
+            loads.expire(target.slot, now);
+            let load = &loads.slots[target.slot];
+            let live = load.residents.live_tokens();
+            let free = FILL * limit * load.kv_tokens - live;
+            match session {
+                Some(session) if session.home == Some(target.slot) || live == 0.0 => free.max(0.0),
+                Some(session) => free - load.residents.need(&session.footprint),
+                None => free,
+            }
+        };
+        targets.iter().map(room).collect()
+    }
+}

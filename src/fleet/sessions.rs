@@ -1,0 +1,128 @@
+//! What a pool has learned of its sessions: where each was last, how long they pause, and which kinds come back.
+
+use std::num::NonZeroUsize;
+
+use foldhash::fast::RandomState;
+use lru::LruCache;
+
+use super::capacity::Capacity;
+use super::context::{Footprint, History};
+use crate::clock::Seconds;
+
+const MAX_SESSIONS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
+const MAX_KINDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// The weight of one prompt in its kind's rate of return.
+const RETURN_GAIN: f64 = 0.03;
+const PAUSES_KEPT: usize = 256;
+const PAUSES_PER_ESTIMATE: usize = 16;
+/// A session is waited for this many times as long as this share of pauses last.
+const PATIENCE: f64 = 1.1;
+const USUAL_PAUSES: f64 = 0.9;
+
+/// A session between two turns.
+#[derive(Clone, Copy)]
+pub struct Session {
+    pub history: History,
+    /// The slot of the target that served its last turn.
+    pub home: usize,
+}
+
+pub struct Sessions {
+    by_anchor: LruCache<u64, Session, RandomState>,
+    /// The anchor of the last turn under each id that clients have given.
+    by_id: LruCache<u64, u64, RandomState>,
+    /// For each kind of prompt, the share that continue an earlier turn.
+    returns: LruCache<u64, f64, RandomState>,
+    /// A ring.
+    pauses: Vec<Seconds>,
+    seen_pauses: usize,
+    horizon: Option<Seconds>,
+    /// The prompt tokens of recent turns, cached or not, as of `at`. They fade over the horizon.
+    recent_tokens: f64,
+    at: Seconds,
+    pub capacity: Capacity,
+}
+
+impl Default for Sessions {
+    fn default() -> Self {
+        Self {
+            by_anchor: LruCache::unbounded_with_hasher(RandomState::default()),
+            by_id: LruCache::unbounded_with_hasher(RandomState::default()),
+            returns: LruCache::unbounded_with_hasher(RandomState::default()),
+            pauses: Vec::new(),
+            seen_pauses: 0,
+            horizon: None,
+            recent_tokens: 0.0,
+            at: 0.0,
+            capacity: Capacity::default(),
+        }
+    }
+}
+
+impl Sessions {
+    pub fn get(&self, anchor: u64) -> Option<&Session> {
+        self.by_anchor.peek(&anchor)
+    }
+
+    /// The session that a turn belongs to: by its prompt, or else by its id, as after its history was summarised.
+    pub fn of(&self, footprint: &Footprint) -> Option<&Session> {
+        self.get(footprint.previous.or_else(|| self.by_id.peek(&footprint.session?).copied())?)
+    }
+
+    pub fn return_rate(&self, kind: u64) -> f64 {
+        self.returns.peek(&kind).copied().unwrap_or(0.0)
+    }
+
+    /// How long a paused session is expected back, once some have come back.
+    pub fn horizon(&self) -> Option<Seconds> {
+        self.horizon
+    }
+
+    /// The prompt tokens a second that the pool would have to prefill if it had no caches.
+    pub fn uncached_demand(&self, now: Seconds) -> f64 {
+        self.horizon.map_or(0.0, |horizon| self.recent_tokens * ((self.at - now).min(0.0) / horizon).exp() / horizon)
+    }
+
+    /// Notes that a turn has been sent, and gives its session so far.
+    pub fn begin_turn(&mut self, footprint: &Footprint, now: Seconds) -> Option<Session> {
+        let session = self.of(footprint).copied();
+        let continued = footprint.previous.and_then(|anchor| self.by_anchor.pop(&anchor));
+        let rate = self.return_rate(footprint.kind);
+        let rate = rate + RETURN_GAIN * (f64::from(continued.is_some()) - rate);
+        put_within(&mut self.returns, MAX_KINDS, footprint.kind, rate);
+        if let Some(Session { history, .. }) = continued {
+            self.saw_pause(now - footprint.waited - history.ended);
+        }
+        self.recent_tokens = self.uncached_demand(now) * self.horizon.unwrap_or(0.0) + f64::from(footprint.tokens());
+        self.at = self.at.max(now);
+        session
+    }
+
+    pub fn end_turn(&mut self, footprint: &Footprint, session: Session) {
+        put_within(&mut self.by_anchor, MAX_SESSIONS, footprint.anchor, session);
+        if let Some(id) = footprint.session {
+            put_within(&mut self.by_id, MAX_SESSIONS, id, footprint.anchor);
+        }
+    }
+
+    fn saw_pause(&mut self, pause: Seconds) {
+        match self.pauses.get_mut(self.seen_pauses % PAUSES_KEPT) {
+            Some(oldest) => *oldest = pause,
+            None => self.pauses.push(pause),
+        }
+        self.seen_pauses += 1;
+        if self.seen_pauses.is_multiple_of(PAUSES_PER_ESTIMATE) {
+            let mut pauses = self.pauses.clone();
+            let rank = (USUAL_PAUSES * pauses.len() as f64) as usize;
+            self.horizon = Some((PATIENCE * *pauses.select_nth_unstable_by(rank, f64::total_cmp).1).max(0.001));
+        }
+    }
+}
+
+/// The table takes memory only as it fills.
+fn put_within<T>(table: &mut LruCache<u64, T, RandomState>, most: NonZeroUsize, key: u64, value: T) {
+    table.put(key, value);
+    if table.len() > most.get() {
+        table.pop_lru();
+    }
+}
