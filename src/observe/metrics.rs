@@ -1,7 +1,9 @@
 //! The figures that requests add to. Each pool has its own, so that they go when it does.
 
+use std::sync::Arc;
+
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
+use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts};
 
 use super::recent::Recent;
 use super::summary::Summary;
@@ -12,6 +14,9 @@ const LATENCY_BUCKETS: [f64; 20] = [
     3600.0,
 ];
 const GAP_BUCKETS: [f64; 12] = [0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
+
+/// Each request that is open or queued in a pool holds a copy of that pool's token.
+pub type DemandToken = Arc<()>;
 
 pub struct PoolMetrics {
     /// By route and status code.
@@ -28,6 +33,8 @@ pub struct PoolMetrics {
     pub token_gap: Histogram,
     pub duration: Histogram,
     pub recent: Recent,
+    pub demand_token: DemandToken,
+    demand: IntGauge,
 }
 
 impl PoolMetrics {
@@ -62,6 +69,9 @@ impl PoolMetrics {
             token_gap: histogram("inter_token_seconds", "Between two chunks of a stream.", &GAP_BUCKETS),
             duration: histogram("request_duration_seconds", "From arrival to the answer's end.", &LATENCY_BUCKETS),
             recent: Recent::default(),
+            demand_token: DemandToken::default(),
+            demand: IntGauge::with_opts(opts("demand_requests", "Requests that are at a worker or waiting for one."))
+                .expect("a valid name"),
         }
     }
 
@@ -92,6 +102,7 @@ impl PoolMetrics {
         fn boxed<C: Collector + Clone + 'static>(collector: &C) -> Box<dyn Collector> {
             Box::new(collector.clone())
         }
+        self.demand.set(Arc::strong_count(&self.demand_token) as i64 - 1);
         let counters =
             [&self.retries, &self.missing_transfers, &self.prompt_tokens, &self.cached_tokens, &self.output_tokens];
         let histograms = [&self.queue_wait, &self.first_token, &self.token_gap, &self.duration];
@@ -100,6 +111,7 @@ impl PoolMetrics {
             .into_iter()
             .chain(counters.map(boxed))
             .chain(histograms.map(boxed))
+            .chain([boxed(&self.demand)])
             .collect()
     }
 }

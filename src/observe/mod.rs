@@ -12,7 +12,7 @@ mod telemetry;
 mod trace;
 
 pub use destinations::Destinations;
-pub use metrics::PoolMetrics;
+pub use metrics::{DemandToken, PoolMetrics};
 pub use recording::Recorded;
 pub use summary::{Arrival, Summary, TargetName, Usage};
 pub use telemetry::Telemetry;

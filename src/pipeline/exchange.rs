@@ -1,6 +1,7 @@
 //! One request from its head to its summary: admit, prepare, route, attempt, respond.
 
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -16,6 +17,7 @@ use super::client::Client;
 use super::dispatch::Dispatch;
 use super::downstream::Downstream;
 use super::failure::{Cause, Failure, Fault, Interruption, record_failure, record_refusal};
+use super::keep_alive::KeepAlive;
 use super::passthrough::Passthrough;
 use super::pump::ResponsePump;
 use super::quarantine::Quarantine;
@@ -24,12 +26,13 @@ use super::route::{self, Search};
 use super::sink::Stop;
 use super::stored::{self, StoredResponses};
 use super::watchdog::Alarm;
-use super::{headers, prepare, respond};
+use super::{headers, outage, prepare, respond};
 use crate::clock::{self, Seconds};
 use crate::config::Timeouts;
-use crate::control::{Gateway, Settings};
+use crate::control::{Gateway, ServedPool, Settings};
 use crate::engine::plan;
 use crate::error::Refusal;
+use crate::observe::DemandToken;
 use crate::request::route::{PASSTHROUGH, stored_response_id};
 use crate::request::{Kind, Request, Route};
 use crate::scheduler::Placement;
@@ -47,6 +50,8 @@ pub struct Exchange {
     settings: Arc<Settings>,
     client: Client,
     account: Account,
+    keep_alive: KeepAlive,
+    demand: Option<DemandToken>,
 }
 
 impl Pipeline {
@@ -56,7 +61,14 @@ impl Pipeline {
 
     pub fn begin(self: &Arc<Self>) -> Exchange {
         let settings = self.gateway.snapshot.load().settings.clone();
-        Exchange { pipeline: self.clone(), settings, client: Client::unknown(), account: Account::open() }
+        Exchange {
+            pipeline: self.clone(),
+            settings,
+            client: Client::unknown(),
+            account: Account::open(),
+            keep_alive: KeepAlive::default(),
+            demand: None,
+        }
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -120,7 +132,7 @@ impl Exchange {
         let (bound, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
         let served = route::pool_for(gateway, &request, bound.as_deref(), &[]);
         let served = served.map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
-        self.account.routed(&served);
+        self.routed(&served);
         plan::validate(&request, self.client.is_trusted(), served.pool.disaggregated)?;
         if let Some(tokenizer) = self.settings.tokenizer(&served.pool) {
             Box::pin(tokenizer.read_aside(&request, &served.models)).await;
@@ -133,22 +145,40 @@ impl Exchange {
         Ok(search)
     }
 
+    fn routed(&mut self, served: &ServedPool) {
+        self.account.routed(served);
+        let token = &served.metrics.demand_token;
+        if !self.demand.as_ref().is_some_and(|held| Arc::ptr_eq(held, token)) {
+            self.demand = Some(token.clone());
+        }
+    }
+
     /// Picks targets, sends each its leg with the rank and bootstrap fields injected, and relays the answer. It goes
     /// round again for as long as a failure can be hidden from the client.
     pub async fn attempt(&mut self, downstream: &mut impl Downstream, mut search: Search) -> Result<(), Stop> {
         let kind = search.request().route.kind;
         let is_stored = search.request().body.get("store").is_none_or(|store| store.is_true());
-        let mut retries = Retries::new(self.pipeline.quarantine.strikes_of(search.request()));
-        loop {
-            let Some(answer) = self.try_once(downstream, &mut search, &mut retries).await? else { continue };
-            // The client is about to get a token. A stream that breaks after that is cut, so the body can go.
-            drop((search, retries));
-            return match self.relay(downstream, answer, kind, is_stored).await {
-                Ok(()) => Ok(()),
-                Err(Interruption::Stopped(stop)) => Err(stop),
-                Err(Interruption::Failed(failure)) => Err(self.fail(&failure).into()),
-            };
+        if search.request().stream && search.request().route.generates() {
+            self.keep_alive = KeepAlive::every(self.timeouts().keep_alive.as_seconds(), search.routing.arrived);
         }
+        let mut retries = Retries::new(self.pipeline.quarantine.strikes_of(search.request()));
+        let answer = loop {
+            match self.try_once(downstream, &mut search, &mut retries).await {
+                Ok(Some(answer)) => break answer,
+                Ok(None) => {}
+                Err(Stop::Refused(refusal)) if self.keep_alive.has_committed => {
+                    _ = Box::pin(downstream.write(respond::error_event(&refusal.to_json()))).await;
+                    return Err(refusal.into());
+                }
+                Err(stop) => return Err(stop),
+            }
+        };
+        // The client is about to get a token, after which there is no retry. So the body can go.
+        drop((search, retries));
+        if self.keep_alive.has_committed && !(answer.reply.is_event_stream && answer.reply.status.is_success()) {
+            return Err(Box::pin(end_with_reply(downstream, answer)).await.into());
+        }
+        self.relay(downstream, answer, kind, is_stored).await
     }
 
     /// Gives the answer that the client is to get, or `None` if the search is ready for another attempt.
@@ -161,7 +191,8 @@ impl Exchange {
         let _turn = match &retries.strikes {
             Some(strikes) => {
                 strikes.check()?;
-                Some(Box::pin(unless_closed(downstream, self.pipeline.quarantine.turn())).await?)
+                let turn = self.pipeline.quarantine.turn();
+                Some(Box::pin(self.keep_alive.during(downstream, &self.client, turn)).await?)
             }
             None => None,
         };
@@ -169,9 +200,11 @@ impl Exchange {
             Some(placement) => Ok(*placement),
             None => self.place(downstream, search).await,
         };
-        self.account.routed(&search.served);
+        self.routed(&search.served);
         let placement = match (placed, retries.last.take()) {
-            (Err(Stop::Refused(_)), Some(failure)) => return Ok(Some(Answer::of_failure(*failure)?)),
+            (Err(Stop::Refused(_)), Some(failure)) => {
+                return Box::pin(self.give_up(downstream, *failure, search, retries)).await;
+            }
             (placed, _) => placed?,
         };
         let Pipeline { gateway, quarantine, .. } = &*self.pipeline;
@@ -187,31 +220,43 @@ impl Exchange {
         let timeout = if search.request().stream { config.timeouts.first_byte } else { config.timeouts.whole_answer };
         let dispatch = Dispatch::new(downstream.head(), &self.client, search, placement)?;
         let watchdog = dispatch.watchdog(timeout.as_seconds());
-        let alarm = tokio::select! {
-            biased;
-            outcome = dispatch.send(&watchdog.prefilled) => match outcome {
-                Ok(answer) => {
-                    retries.succeeded(&config.health);
-                    quarantine.acquit(search.request());
-                    return Ok(Some(Answer { deadline: Some(watchdog.deadline), ..answer }));
+        let outcome = {
+            let mut sending = pin!(dispatch.send(&watchdog.prefilled));
+            tokio::select! {
+                biased;
+                sent = &mut sending => sent.map_err(Alarm::Failed),
+                () = downstream.closed() => return Err(Stop::ClientLeft),
+                () = watchdog.grace(self.keep_alive.due) => {
+                    let watched = async {
+                        tokio::select! {
+                            biased;
+                            sent = sending => sent.map_err(Alarm::Failed),
+                            alarm = watchdog.watch(gateway, search, retries.may_move(search, config)) => Err(alarm),
+                        }
+                    };
+                    Box::pin(self.keep_alive.during(downstream, &self.client, watched)).await?
                 }
-                Err(failure) => Alarm::Failed(failure),
-            },
-            () = downstream.closed() => return Err(Stop::ClientLeft),
-            alarm = watchdog.watch(gateway, search, retries.may_move(search, config)) => alarm,
+            }
         };
-        Ok(Box::pin(self.recover(alarm, watchdog.sent, search, retries)).await?)
+        match outcome {
+            Ok(answer) => {
+                retries.succeeded(&config.health);
+                quarantine.acquit(search.request());
+                Ok(Some(Answer { deadline: Some(watchdog.deadline), ..answer }))
+            }
+            Err(alarm) => Box::pin(self.recover(downstream, alarm, watchdog.sent, search, retries)).await,
+        }
     }
 
     /// Readies the search for another attempt after one that was `sent` then, or gives the worker's error to pass on.
-    /// It does not watch the client, since a request that crashes workers must be found out even if its client has left.
     async fn recover(
-        &self,
+        &mut self,
+        downstream: &mut impl Downstream,
         alarm: Alarm,
         sent: Seconds,
         search: &mut Search,
         retries: &mut Retries,
-    ) -> Result<Option<Answer>, Refusal> {
+    ) -> Result<Option<Answer>, Stop> {
         let failure = match alarm {
             Alarm::Failed(failure) => failure,
             Alarm::Moved(elsewhere) => {
@@ -222,11 +267,32 @@ impl Exchange {
         };
         self.fail(&failure);
         let is_suspect = retries.has_seen_a_crash || retries.strikes.is_some();
+        // The client is not watched here, since a request that crashes workers must be found out even if it has left.
         retries.note(self.pipeline.quarantine.investigate(&failure, search, sent, is_suspect).await)?;
         match retries.retry(failure, search, &self.settings.config) {
             Ok(()) => Ok(None),
-            Err(failure) => Answer::of_failure(*failure).map(Some),
+            Err(failure) => self.give_up(downstream, *failure, search, retries).await,
         }
+    }
+
+    /// Gives the last failure to pass on, unless the request is to wait for its workers to come back.
+    async fn give_up(
+        &mut self,
+        downstream: &mut impl Downstream,
+        failure: Failure,
+        search: &mut Search,
+        retries: &mut Retries,
+    ) -> Result<Option<Answer>, Stop> {
+        if matches!(failure.fault(), Fault::Worker | Fault::Unproven)
+            && let Some(lost) = retries.take_lost(&self.settings.config)
+        {
+            let verdict = outage::calls_for_a_new_search(&self.pipeline.gateway, search, &lost, false);
+            if self.keep_alive.during(downstream, &self.client, verdict).await? {
+                search.routing.tried.clear();
+                return Ok(None);
+            }
+        }
+        Ok(Some(Answer::of_failure(failure)?))
     }
 
     /// Gets a target for each leg, waiting in the queue if the script says so.
@@ -236,7 +302,7 @@ impl Exchange {
             return Ok(outcome?);
         }
         let since = clock::now();
-        let waited = Box::pin(unless_closed(downstream, search.wait(gateway))).await;
+        let waited = Box::pin(self.keep_alive.during(downstream, &self.client, search.wait(gateway))).await;
         self.account.summary.queued += clock::now() - since;
         Ok(waited??)
     }
@@ -247,13 +313,14 @@ impl Exchange {
         answer: Answer,
         kind: Kind,
         is_stored: bool,
-    ) -> Result<(), Interruption> {
+    ) -> Result<(), Stop> {
         let started = self.account.summary.started;
-        let idle = self.timeouts().idle.as_seconds();
-        let mut pump = ResponsePump::new(answer, kind, started, idle, self.account.metrics.as_ref());
+        let mut pump = ResponsePump::new(answer, kind, started, self.timeouts(), self.account.metrics.as_ref());
         let mut head = pump.answer.reply.head.take().expect("an answer is relayed once");
-        self.stamp(&mut head);
-        downstream.write_head(head, pump.answer.length()).await?;
+        if !self.keep_alive.has_committed {
+            self.stamp(&mut head);
+            downstream.write_head(head, pump.answer.length()).await?;
+        }
         loop {
             let outcome;
             (pump, outcome) = downstream.run(pump).await?;
@@ -261,18 +328,19 @@ impl Exchange {
             self.account.summary.first_token = pump.first_token.map(|at| at - started);
             self.account.summary.chunks = pump.chunks;
             match outcome {
-                Ok(chunk) if pump.is_over() => return Ok(downstream.finish(chunk).await?),
+                Ok(chunk) if pump.is_over() => return downstream.finish(chunk).await,
                 Ok(chunk) if chunk.is_empty() => {}
                 Ok(chunk) => downstream.write(chunk).await?,
                 Err(Interruption::Failed(failure)) => {
-                    let event = respond::error_event(&pump, downstream.head().version, &failure.cause.refusal());
+                    let refusal = self.fail(&failure);
+                    let event = respond::cut_event(&pump, downstream.head().version, &refusal);
                     drop(pump);
                     if let Some(event) = event {
                         _ = Box::pin(downstream.write(event)).await;
                     }
-                    return Err(failure.into());
+                    return Err(refusal.into());
                 }
-                Err(stopped) => return Err(stopped),
+                Err(Interruption::Stopped(stop)) => return Err(stop),
             }
         }
     }
@@ -362,6 +430,7 @@ impl Exchange {
 
     /// Hands the summary to the metrics, the access log and the rest.
     pub fn end(&mut self) {
+        self.demand = None;
         self.account.close(self.client.request_id.as_bytes(), &self.pipeline.gateway);
     }
 
@@ -382,7 +451,7 @@ impl Exchange {
         let headers = downstream.head().headers.clone();
         let request = prepare::parse(&PASSTHROUGH, headers, Bytes::new(), &self.client, &self.settings).await?;
         let served = route::pool_for(&self.pipeline.gateway, &request, Some(pool), &[])?;
-        self.account.routed(&served);
+        self.routed(&served);
         let mut search = Search::new(served, request.into(), Some(pool.into()));
         let placement = self.place(downstream, &mut search).await?;
         self.account.placed(&placement);
@@ -426,10 +495,9 @@ impl Exchange {
     }
 }
 
-async fn unless_closed<T>(downstream: &mut impl Downstream, work: impl Future<Output = T>) -> Result<T, Stop> {
-    tokio::select! {
-        biased;
-        done = work => Ok(done),
-        () = downstream.closed() => Err(Stop::ClientLeft),
-    }
+/// Tells a client that already has a stream's head of a reply that is no stream, and gives the refusal to count.
+async fn end_with_reply(downstream: &mut impl Downstream, mut answer: Answer) -> Refusal {
+    _ = downstream.write(respond::reply_as_event(&mut answer.reply).await).await;
+    let status = Some(answer.reply.status).filter(|status| !status.is_success());
+    Refusal::new(status.unwrap_or(StatusCode::BAD_GATEWAY), "stream_error", "The worker sent no stream.")
 }

@@ -17,15 +17,15 @@ const ID_WITHIN: usize = 4096;
 #[derive(Clone, Copy)]
 pub enum StreamError {
     Coded(u16),
-    /// By the event's name. The engines send these for their own faults and for the request's alike.
-    Named,
+    /// The engines send these for their own faults and for the request's alike.
+    Uncoded,
 }
 
 impl StreamError {
     pub fn status(self) -> Option<StatusCode> {
         match self {
             Self::Coded(code) => StatusCode::from_u16(code).ok(),
-            Self::Named => None,
+            Self::Uncoded => None,
         }
     }
 }
@@ -123,11 +123,11 @@ impl ResponseInspector {
         if let Some(event) = ERROR.find(text).map(|at| &text[at..]) {
             let code = memmem::find(event, b"\"code\"").and_then(|at| number_after_colon(&event[at + 6..]));
             let code = code.filter(|code| (400..600).contains(code));
-            self.error = Some(StreamError::Coded(code.map_or(500, |code| code as u16)));
+            self.error = Some(code.map_or(StreamError::Uncoded, |code| StreamError::Coded(code as u16)));
         } else if matches!(self.kind, Kind::Responses | Kind::Messages)
             && ["event: error", "event: response.failed"].into_iter().any(has_line_with)
         {
-            self.error = Some(StreamError::Named);
+            self.error = Some(StreamError::Uncoded);
         }
         self.has_token = self.has_token || memmem::find(text, b"delta").is_some();
         self.awaits_done = self.awaits_done && !has_line_with("[DONE]");

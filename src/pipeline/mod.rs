@@ -5,8 +5,8 @@
 //! | admit | `admit`, `client` |
 //! | prepare | `body`, `prepare` |
 //! | route | `route`, `stored` |
-//! | attempt, up to the first token | `dispatch`, `preamble`, `watchdog` |
-//! | attempt, if that fails | `failure`, `retry`, `quarantine`, `redact` |
+//! | attempt, up to the first token | `dispatch`, `preamble`, `watchdog`, `keep_alive` |
+//! | attempt, if that fails | `failure`, `retry`, `outage`, `quarantine`, `redact` |
 //! | attempt, from the first token | `answer`, `pump`, `inspector` |
 //! | respond | `respond`, `headers`, `account` |
 
@@ -21,6 +21,8 @@ mod exchange;
 mod failure;
 mod headers;
 mod inspector;
+mod keep_alive;
+mod outage;
 mod passthrough;
 mod preamble;
 mod prepare;

@@ -9,9 +9,11 @@ use tokio::time::Instant;
 use super::answer::Answer;
 use super::failure::{Cause, Failure, Fault, Interruption};
 use super::inspector::ResponseInspector;
+use super::keep_alive::COMMENT;
 use super::redact::Redactor;
 use super::sink::{BodySink, Stop};
 use crate::clock::{self, Seconds};
+use crate::config::Timeouts;
 use crate::observe::{PoolMetrics, Usage};
 use crate::request::Kind;
 
@@ -30,6 +32,9 @@ pub struct ResponsePump {
     /// When to give up on the next.
     due: Seconds,
     idle: Seconds,
+    /// When the client last got anything, and how long a stream may leave it without.
+    written: Seconds,
+    keep_alive: Option<Seconds>,
     metrics: Option<Arc<PoolMetrics>>,
     /// Set once the stream has reported an error, which may quote the request over any number of chunks.
     redactor: Option<Box<Redactor>>,
@@ -42,15 +47,19 @@ impl ResponsePump {
         answer: Answer,
         kind: Kind,
         started: Seconds,
-        idle: Seconds,
+        timeouts: &Timeouts,
         metrics: Option<&Arc<PoolMetrics>>,
     ) -> Box<Self> {
         let reply = &answer.reply;
+        let now = clock::now();
+        let idle = timeouts.idle.as_seconds();
         let kind = if reply.status.is_success() { kind } else { Kind::Utility };
         Box::new(Self {
             inspector: ResponseInspector::new(kind, reply.is_event_stream, reply.ends_by_closing()),
             metrics: metrics.filter(|_| reply.is_event_stream).cloned(),
-            due: answer.deadline.unwrap_or_else(|| clock::now() + idle),
+            due: answer.deadline.unwrap_or(now + idle),
+            written: now,
+            keep_alive: reply.is_event_stream.then(|| timeouts.keep_alive.as_seconds()),
             answer,
             first_token: None,
             chunks: 0,
@@ -77,9 +86,7 @@ impl ResponsePump {
                     return Err(late(failure).into());
                 }
                 () = &mut timer => {
-                    if self.time_left().is_zero() {
-                        return Err(self.failure(Cause::timed_out()));
-                    }
+                    Box::pin(self.tick(sink)).await?;
                     timer.as_mut().reset(Instant::now() + self.time_left());
                     continue;
                 }
@@ -98,6 +105,21 @@ impl ResponsePump {
         }
     }
 
+    /// Does whatever has fallen due.
+    async fn tick(&mut self, sink: &mut impl BodySink) -> Result<(), Interruption> {
+        let now = clock::now();
+        if now >= self.due {
+            return Err(self.failure(Cause::timed_out()));
+        }
+        if self.keep_alive.is_some_and(|interval| now >= self.written + interval) {
+            self.written = now;
+            if self.inspector.is_between_events() {
+                sink.write(COMMENT).await?;
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn is_over(&self) -> bool {
         self.answer.reply.remaining() == Some(0)
     }
@@ -106,6 +128,9 @@ impl ResponsePump {
     pub(super) fn accept(&mut self, chunk: Bytes) -> Bytes {
         let now = clock::now();
         let is_last = self.is_over();
+        if !chunk.is_empty() {
+            self.written = now;
+        }
         if self.inspector.has_token || is_last {
             self.due = now + self.idle;
             if let Some(lease) = &mut self.answer.lease {
@@ -175,7 +200,8 @@ impl ResponsePump {
     }
 
     fn time_left(&self) -> Duration {
-        Duration::from_secs_f64((self.due - clock::now()).clamp(0.0, self.idle))
+        let next = self.keep_alive.map_or(self.due, |interval| self.due.min(self.written + interval));
+        Duration::from_secs_f64((next - clock::now()).clamp(0.0, self.idle))
     }
 }
 

@@ -29,6 +29,9 @@ pub struct Retries {
     /// Set if the request may have crashed a worker.
     pub strikes: Option<Strikes>,
     pub has_seen_a_crash: bool,
+    /// The targets that may have died under the request, unless it has already waited for them.
+    lost: Vec<Target>,
+    has_waited: bool,
     has_moved: bool,
     pending: Vec<(Arc<ServedPool>, Target, Penalty)>,
 }
@@ -50,6 +53,9 @@ impl Retries {
         let is_unreached = matches!(failure.cause, Cause::Unreached(_));
         for target in &failure.targets {
             search.routing.tried.push(target.id);
+            if fault == Fault::Worker || self.has_seen_a_crash {
+                self.lost.push(target.clone());
+            }
             if is_unreached || fault == Fault::Busy || self.has_seen_a_crash {
                 search.avoid_worker(target.worker.url());
             }
@@ -88,6 +94,12 @@ impl Retries {
         }
         self.has_seen_a_crash = true;
         Ok(())
+    }
+
+    /// The targets whose return a request with nowhere else to go may wait for. It may do so once.
+    pub fn take_lost(&mut self, config: &Config) -> Option<Vec<Target>> {
+        let may_wait = !self.lost.is_empty() && config.retries.attempts.get() > 1;
+        (may_wait && !std::mem::replace(&mut self.has_waited, true)).then(|| std::mem::take(&mut self.lost))
     }
 
     /// Whether an attempt that stalls may be placed elsewhere.

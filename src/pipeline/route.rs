@@ -79,7 +79,8 @@ impl Search {
         self.routing.tried.extend(self.served.pool.targets_of(url).iter().map(|rank| rank.id));
     }
 
-    fn reroute(&mut self, gateway: &Gateway) -> Result<(), Refusal> {
+    /// Looks the pool up anew, in the current snapshot.
+    pub fn reroute(&mut self, gateway: &Gateway) -> Result<(), Refusal> {
         self.served = pool_for(gateway, self.request(), self.bound.as_deref(), &self.routing.tried)?;
         Ok(())
     }

@@ -40,17 +40,19 @@ impl Watchdog {
         Self { prefill, main, order, sent, deadline: sent + timeout, prefilled: OnceLock::new() }
     }
 
-    /// An attempt that is answered within a second costs only the one timer that its deadline would need anyway.
+    /// The time before anything needs watching, which ends by `latest`. An attempt that is answered within it costs
+    /// only the one timer that its deadline would need anyway.
+    pub fn grace(&self, latest: Option<Seconds>) -> tokio::time::Sleep {
+        let end = latest.map_or(self.deadline, |latest| latest.min(self.deadline));
+        tokio::time::sleep(Duration::from_secs_f64((end - self.sent).clamp(0.0, MIN_PAUSE)))
+    }
+
     pub async fn watch(&self, gateway: &Gateway, search: &Search, may_move: bool) -> Alarm {
-        self.pause().await;
-        Box::pin(async {
-            tokio::select! {
-                biased;
-                failure = self.lost(&search.served.pool.state.fleet) => Alarm::Failed(failure),
-                alarm = self.moved(gateway, search), if may_move => alarm,
-            }
-        })
-        .await
+        tokio::select! {
+            biased;
+            failure = self.lost(&search.served.pool.state.fleet) => Alarm::Failed(failure),
+            alarm = self.moved(gateway, search), if may_move => alarm,
+        }
     }
 
     /// Ends when no answer can be expected any more.

@@ -56,7 +56,7 @@ impl Pool {
             let seen = Seen { picks: fleet.seen().picks.filter(|_| redo < MAX_REDOS), releases };
             let picks = match self.consult(routing, conditions, now) {
                 Ok(picks) => picks,
-                Err(Shortage::Probing) => break,
+                Err(Shortage::NoWorkerYet) => break,
                 Err(Shortage::Refused(refusal)) => return Ok(Decision::Refuse(refusal)),
             };
             for error in picks.iter().filter_map(|picked| picked.error.as_ref()) {
@@ -85,7 +85,7 @@ impl Pool {
                 Err(Conflict::Taken) => {}
             }
         }
-        // A worker is still being probed, or this version of the pool is out of date. The queue has the new one.
+        // A worker may yet come up, or this version of the pool is out of date. The queue has the new one.
         Ok(Decision::Hold(Hold::FIRST))
     }
 

@@ -26,8 +26,8 @@ pub enum Fit {
 }
 
 pub enum Shortage {
-    /// A worker that might do is being probed for the first time.
-    Probing,
+    /// A worker that might do is being probed for the first time, or is expected to come up.
+    NoWorkerYet,
     Refused(Refusal),
 }
 
@@ -89,10 +89,10 @@ impl Pool {
         } else {
             self.state.fleet.healthiest(candidates, worst, now)
         };
-        if positions.is_empty() { Err(self.shortage(request, role, rank)) } else { Ok(positions.into()) }
+        if positions.is_empty() { Err(self.shortage(routing, role, rank, now)) } else { Ok(positions.into()) }
     }
 
-    fn shortage(&self, request: &Request, role: Role, rank: Option<i64>) -> Shortage {
+    fn shortage(&self, routing: &RoutingRequest, role: Role, rank: Option<i64>, now: Seconds) -> Shortage {
         // One whose role is not known yet counts as regular, and may turn out to be anything.
         let workers = self.workers.iter().filter(|worker| worker.role == role || !worker.ranks_known);
         let ranks = self.targets.iter().filter(|target| target.worker.role == role).map(Target::rank);
@@ -104,11 +104,11 @@ impl Pool {
             let message = format!("data_parallel_rank {rank} is out of range [{low}, {}).{gap}", high + 1);
             return Shortage::Refused(Refusal::invalid(message));
         }
-        if self.is_probing() {
-            return Shortage::Probing;
+        if self.is_probing() || self.awaits_role(routing, role, now) {
+            return Shortage::NoWorkerYet;
         }
         let kind = if role == Role::Regular { String::new() } else { format!("{} ", role.name()) };
-        let message = match (rank, &request.model) {
+        let message = match (rank, &routing.request.model) {
             (Some(rank), _) => format!("No {kind}worker with data_parallel_rank {rank} is up."),
             (None, Some(model)) => format!("No {kind}worker is up for the model `{}`.", crate::error::excerpt(model)),
             (None, None) => format!("No {kind}worker is up."),

@@ -43,7 +43,7 @@ impl Pool {
         let conditions = Conditions { queue_length, held_tokens, stated: None };
         let (legs, refusal) = match self.consult(routing, &conditions, now) {
             Ok(picks) => (picks.iter().map(PickResult::explain).collect(), None),
-            Err(Shortage::Probing) => (Vec::new(), Some("It would wait for a new worker's first check.".into())),
+            Err(Shortage::NoWorkerYet) => (Vec::new(), Some("It would wait for a worker to come up.".into())),
             Err(Shortage::Refused(refusal)) => (Vec::new(), Some(format!("{}: {}", refusal.status, refusal.message))),
         };
         let (pool, policy) = (self.name.to_string(), self.policy.name.clone());

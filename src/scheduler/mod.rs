@@ -6,6 +6,7 @@ mod decide;
 mod decision;
 mod eligible;
 mod explain;
+mod outage;
 mod pool;
 mod queue;
 mod trial;

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
+use super::outage::Roster;
 use super::queue::Queue;
 use crate::clock::Seconds;
 use crate::config::{Config, Connector, Engine, Limits, OnError, PoolConfig, Role};
@@ -28,6 +29,7 @@ pub struct Pool {
     pub(super) on_error: OnError,
     pub(super) limits: Limits,
     pub(super) max_wait: Seconds,
+    pub(super) wait_for_worker: Option<Seconds>,
     /// The tenants' shares, where they are stated.
     pub(super) shares: HashMap<String, f64>,
     /// The routes for which some prefill or decode worker is of too old a release.
@@ -47,6 +49,7 @@ pub struct PoolState {
     pub fleet: Arc<Fleet>,
     pub script_errors: Arc<ScriptErrors>,
     pub(super) queue: Arc<Queue>,
+    pub(super) roster: Arc<Mutex<Roster>>,
 }
 
 impl PoolState {
@@ -100,13 +103,15 @@ impl Pool {
         let engines = halves.map(|worker| worker.engine);
         let disaggregated = engines.clone().find(|engine| *engine != Engine::Openai).or(engines.clone().next());
         let shares = config.tenants.iter().filter_map(|(name, tenant)| Some((name.clone(), tenant.share?)));
-        Arc::new(Self {
+        let wait_for_worker = stated.wait_for_worker.map(|wait| wait.as_seconds());
+        let pool = Arc::new(Self {
             name: name.into(),
             connector: stated.connector.unwrap_or_default(),
             disaggregated,
             on_error: stated.on_error.unwrap_or(if has_rules { OnError::Reject } else { OnError::LeastLoaded }),
             limits: config.limits.clone(),
-            max_wait: config.timeouts.queue.as_seconds(),
+            max_wait: config.timeouts.queue.as_seconds().max(wait_for_worker.unwrap_or(0.0)),
+            wait_for_worker,
             shares: shares.collect(),
             unsplit_routes: unsplit_routes.into_iter().collect(),
             has_replicas: config.replicas.is_some(),
@@ -117,7 +122,9 @@ impl Pool {
             state,
             first_targets,
             serving,
-        })
+        });
+        pool.state.roster.lock().renew(&pool);
+        pool
     }
 
     pub fn routing(&self, request: Arc<Request>, now: Seconds) -> RoutingRequest {
