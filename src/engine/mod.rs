@@ -12,6 +12,7 @@ pub mod plan;
 pub mod probe;
 pub mod readings;
 pub mod reply;
+pub mod resume;
 pub mod sanitize;
 pub mod sglang;
 pub mod shortfalls;

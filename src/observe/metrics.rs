@@ -24,6 +24,7 @@ pub struct PoolMetrics {
     /// By cause.
     pub errors: IntCounterVec,
     pub retries: IntCounter,
+    pub resumes: IntCounter,
     pub missing_transfers: IntCounter,
     pub prompt_tokens: IntCounter,
     pub cached_tokens: IntCounter,
@@ -56,6 +57,7 @@ impl PoolMetrics {
             ),
             errors: counters("errors_total", "Requests that the gateway refused or cut short.", &["cause"]),
             retries: counter("retries_total", "Attempts after a request's first."),
+            resumes: counter("resumes_total", "Times that a stream went on at another worker."),
             missing_transfers: counter("missing_transfers_total", "NIXL prefill replies without transfer parameters."),
             prompt_tokens: counter("prompt_tokens_total", "Prompt tokens, where the engine reports them."),
             cached_tokens: counter("cached_tokens_total", "Prompt tokens that the engine reports as cached."),
@@ -87,6 +89,7 @@ impl PoolMetrics {
         self.duration.observe(summary.duration);
         for (counter, count) in [
             (&self.retries, Some(summary.attempts.saturating_sub(1).into())),
+            (&self.resumes, Some(summary.resumes.into())),
             (&self.prompt_tokens, summary.usage.prompt),
             (&self.cached_tokens, summary.usage.cached),
             (&self.output_tokens, summary.usage.output),
@@ -103,8 +106,14 @@ impl PoolMetrics {
             Box::new(collector.clone())
         }
         self.demand.set(Arc::strong_count(&self.demand_token) as i64 - 1);
-        let counters =
-            [&self.retries, &self.missing_transfers, &self.prompt_tokens, &self.cached_tokens, &self.output_tokens];
+        let counters = [
+            &self.retries,
+            &self.resumes,
+            &self.missing_transfers,
+            &self.prompt_tokens,
+            &self.cached_tokens,
+            &self.output_tokens,
+        ];
         let histograms = [&self.queue_wait, &self.first_token, &self.token_gap, &self.duration];
         [&self.requests, &self.errors]
             .map(boxed)

@@ -25,6 +25,8 @@ pub struct Summary {
     pub target: Option<TargetName>,
     pub prefill: Option<TargetName>,
     pub attempts: u32,
+    /// The times that its stream went on at another worker.
+    pub resumes: u32,
     /// The prompt's tokens by our estimate, and those of them that we expected to be cached.
     pub estimated_tokens: u32,
     pub predicted_cached_tokens: Option<u32>,
@@ -103,6 +105,7 @@ impl Serialize for Summary {
         line.serialize_entry("prefill_worker", &self.prefill.as_ref().map(|it| &it.url))?;
         line.serialize_entry("prefill_rank", &self.prefill.as_ref().map(|it| it.rank))?;
         line.serialize_entry("attempts", &self.attempts)?;
+        line.serialize_entry("resumes", &self.resumes)?;
         line.serialize_entry("queue_ms", &ms(self.queued))?;
         line.serialize_entry("first_token_ms", &self.first_token.map(ms))?;
         line.serialize_entry("duration_ms", &ms(self.duration))?;

@@ -21,6 +21,7 @@ use super::keep_alive::KeepAlive;
 use super::passthrough::Passthrough;
 use super::pump::ResponsePump;
 use super::quarantine::Quarantine;
+use super::resume::{self, Moved, Resumable, Rewriter};
 use super::retry::Retries;
 use super::route::{self, Search};
 use super::sink::Stop;
@@ -39,18 +40,18 @@ use crate::scheduler::Placement;
 
 /// What all exchanges share.
 pub struct Pipeline {
-    gateway: Arc<Gateway>,
+    pub(super) gateway: Arc<Gateway>,
     stored: StoredResponses,
     quarantine: Quarantine,
 }
 
 pub struct Exchange {
-    pipeline: Arc<Pipeline>,
+    pub(super) pipeline: Arc<Pipeline>,
     /// The settings as they were when the request arrived. Each decision reads the current snapshot instead.
-    settings: Arc<Settings>,
-    client: Client,
-    account: Account,
-    keep_alive: KeepAlive,
+    pub(super) settings: Arc<Settings>,
+    pub(super) client: Client,
+    pub(super) account: Account,
+    pub(super) keep_alive: KeepAlive,
     demand: Option<DemandToken>,
 }
 
@@ -162,8 +163,13 @@ impl Exchange {
             self.keep_alive = KeepAlive::every(self.timeouts().keep_alive.as_seconds(), search.routing.arrived);
         }
         let mut retries = Retries::new(self.pipeline.quarantine.strikes_of(search.request()));
+        let mut resumable = None;
+        if search.served.pool.resumes {
+            resumable = Resumable::of(&search, &self.pipeline.gateway, &self.settings.config.limits);
+        }
         let answer = loop {
-            match self.try_once(downstream, &mut search, &mut retries).await {
+            let rewriter = resumable.as_mut().map(|resumable| &mut resumable.rewriter);
+            match self.try_once(downstream, &mut search, &mut retries, rewriter).await {
                 Ok(Some(answer)) => break answer,
                 Ok(None) => {}
                 Err(Stop::Refused(refusal)) if self.keep_alive.has_committed => {
@@ -178,15 +184,18 @@ impl Exchange {
         if self.keep_alive.has_committed && !(answer.reply.is_event_stream && answer.reply.status.is_success()) {
             return Err(Box::pin(end_with_reply(downstream, answer)).await.into());
         }
-        self.relay(downstream, answer, kind, is_stored).await
+        let resumable = resumable.filter(|resumable| resumable.follows(&answer));
+        self.relay(downstream, answer, resumable, kind, is_stored).await
     }
 
     /// Gives the answer that the client is to get, or `None` if the search is ready for another attempt.
-    async fn try_once(
+    /// The worker is asked for what a `rewriter` needs of its stream.
+    pub(super) async fn try_once(
         &mut self,
         downstream: &mut impl Downstream,
         search: &mut Search,
         retries: &mut Retries,
+        rewriter: Option<&mut Rewriter>,
     ) -> Result<Option<Answer>, Stop> {
         let _turn = match &retries.strikes {
             Some(strikes) => {
@@ -218,7 +227,11 @@ impl Exchange {
             search.served.retries.earn(config.retries.budget);
         }
         let timeout = if search.request().stream { config.timeouts.first_byte } else { config.timeouts.whole_answer };
-        let dispatch = Dispatch::new(downstream.head(), &self.client, search, placement)?;
+        let dispatch = {
+            let worker = &placement.main.target().worker;
+            let edited = rewriter.map(|rewriter| resume::address(search, worker, rewriter)).transpose()?.flatten();
+            Dispatch::new(downstream.head(), &self.client, edited.as_ref().unwrap_or(search), placement)?
+        };
         let watchdog = dispatch.watchdog(timeout.as_seconds());
         let outcome = {
             let mut sending = pin!(dispatch.send(&watchdog.prefilled));
@@ -286,7 +299,7 @@ impl Exchange {
         if matches!(failure.fault(), Fault::Worker | Fault::Unproven)
             && let Some(lost) = retries.take_lost(&self.settings.config)
         {
-            let verdict = outage::calls_for_a_new_search(&self.pipeline.gateway, search, &lost, false);
+            let verdict = outage::calls_for_a_new_search(&self.pipeline.gateway, search, &lost, retries.takes_survivor);
             if self.keep_alive.during(downstream, &self.client, verdict).await? {
                 search.routing.tried.clear();
                 return Ok(None);
@@ -311,11 +324,13 @@ impl Exchange {
         &mut self,
         downstream: &mut impl Downstream,
         answer: Answer,
+        resumable: Option<Box<Resumable>>,
         kind: Kind,
         is_stored: bool,
     ) -> Result<(), Stop> {
         let started = self.account.summary.started;
-        let mut pump = ResponsePump::new(answer, kind, started, self.timeouts(), self.account.metrics.as_ref());
+        let mut pump =
+            ResponsePump::new(answer, resumable, kind, started, self.timeouts(), self.account.metrics.as_ref());
         let mut head = pump.answer.reply.head.take().expect("an answer is relayed once");
         if !self.keep_alive.has_committed {
             self.stamp(&mut head);
@@ -333,6 +348,15 @@ impl Exchange {
                 Ok(chunk) => downstream.write(chunk).await?,
                 Err(Interruption::Failed(failure)) => {
                     let refusal = self.fail(&failure);
+                    match Box::pin(self.move_stream(downstream, &mut pump, Some(&failure))).await? {
+                        Moved::Elsewhere => continue,
+                        Moved::Concluded(ending) => {
+                            self.account.summary.usage = pump.complete();
+                            self.client.release();
+                            return downstream.finish(ending).await;
+                        }
+                        Moved::Nowhere => {}
+                    }
                     let event = respond::cut_event(&pump, downstream.head().version, &refusal);
                     drop(pump);
                     if let Some(event) = event {
@@ -340,6 +364,7 @@ impl Exchange {
                     }
                     return Err(refusal.into());
                 }
+                Err(Interruption::Drained) => _ = Box::pin(self.move_stream(downstream, &mut pump, None)).await?,
                 Err(Interruption::Stopped(stop)) => return Err(stop),
             }
         }
@@ -375,7 +400,7 @@ impl Exchange {
     }
 
     /// Holds a failure against whoever is at fault, and gives the gateway's words for it.
-    fn fail(&self, failure: &Failure) -> Refusal {
+    pub(super) fn fail(&self, failure: &Failure) -> Refusal {
         if let Some(fleet) = &self.account.fleet {
             failure.record(fleet, &self.settings.config.health);
         }

@@ -16,6 +16,8 @@ pub enum Interruption {
     /// No other attempt would help.
     Stopped(Stop),
     Failed(Box<Failure>),
+    /// A resumable stream's worker has drained for as long as it may.
+    Drained,
 }
 
 pub struct Failure {

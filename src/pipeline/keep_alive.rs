@@ -28,6 +28,12 @@ impl KeepAlive {
         Self { interval, due: Some(since + interval), has_committed: false }
     }
 
+    /// Takes over from a pump, which last wrote to the client at `written`.
+    pub fn restart(&mut self, written: Seconds) {
+        self.due = Some(written + self.interval);
+        self.has_committed = true;
+    }
+
     /// Awaits `work` unless the client leaves, and sends each comment that falls due meanwhile.
     pub async fn during<T>(
         &mut self,

@@ -8,6 +8,7 @@
 //! | attempt, up to the first token | `dispatch`, `preamble`, `watchdog`, `keep_alive` |
 //! | attempt, if that fails | `failure`, `retry`, `outage`, `quarantine`, `redact` |
 //! | attempt, from the first token | `answer`, `pump`, `inspector` |
+//! | attempt, if a stream breaks | `resume` |
 //! | respond | `respond`, `headers`, `account` |
 
 mod account;
@@ -30,6 +31,7 @@ mod pump;
 mod quarantine;
 mod redact;
 mod respond;
+mod resume;
 mod retry;
 mod route;
 mod sink;
@@ -49,4 +51,5 @@ pub use failure::Cause;
 pub use inspector::ResponseInspector;
 pub use passthrough::Passthrough;
 pub use pump::ResponsePump;
+pub use resume::{Break, Rewriter};
 pub use sink::{BodySink, Stop};

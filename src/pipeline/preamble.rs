@@ -62,6 +62,11 @@ pub async fn hold(reply: &mut Reply, lease: &mut Lease, kind: Kind) -> Result<Op
     Ok(if let Event::Error(status) = event { Some(status) } else { None })
 }
 
+/// The status of the error that an event's data reports, if it does.
+pub fn error_in(data: &[u8], kind: Kind) -> Option<StatusCode> {
+    if let Event::Error(status) = Event::of(data, kind) { Some(status) } else { None }
+}
+
 impl Event {
     fn of(data: &[u8], kind: Kind) -> Self {
         let Ok(event) = Object::parse(Bytes::copy_from_slice(data)) else { return Self::Token };

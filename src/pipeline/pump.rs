@@ -11,11 +11,13 @@ use super::failure::{Cause, Failure, Fault, Interruption};
 use super::inspector::ResponseInspector;
 use super::keep_alive::COMMENT;
 use super::redact::Redactor;
+use super::resume::{Resumable, Rewriter, Sighting};
 use super::sink::{BodySink, Stop};
 use crate::clock::{self, Seconds};
 use crate::config::Timeouts;
 use crate::observe::{PoolMetrics, Usage};
 use crate::request::Kind;
+use crate::upstream::Reply;
 
 /// How long prefill's reply may trail the answer. Letting it end keeps its connection.
 const PREFILL_LINGER: Duration = Duration::from_secs(5);
@@ -23,6 +25,8 @@ const PREFILL_LINGER: Duration = Duration::from_secs(5);
 /// A pump borrows nothing from its request, so that it can run as a task.
 pub struct ResponsePump {
     pub(super) answer: Answer,
+    /// What the client gets of a resumable stream, and so what the inspector sees, has been through its rewriter.
+    pub(super) resumable: Option<Box<Resumable>>,
     pub(super) inspector: ResponseInspector,
     /// When a stream's first token came, and the chunks that had tokens.
     pub(super) first_token: Option<Seconds>,
@@ -33,7 +37,7 @@ pub struct ResponsePump {
     due: Seconds,
     idle: Seconds,
     /// When the client last got anything, and how long a stream may leave it without.
-    written: Seconds,
+    pub(super) written: Seconds,
     keep_alive: Option<Seconds>,
     metrics: Option<Arc<PoolMetrics>>,
     /// Set once the stream has reported an error, which may quote the request over any number of chunks.
@@ -45,6 +49,7 @@ pub struct ResponsePump {
 impl ResponsePump {
     pub(super) fn new(
         answer: Answer,
+        resumable: Option<Box<Resumable>>,
         kind: Kind,
         started: Seconds,
         timeouts: &Timeouts,
@@ -55,12 +60,17 @@ impl ResponsePump {
         let idle = timeouts.idle.as_seconds();
         let kind = if reply.status.is_success() { kind } else { Kind::Utility };
         Box::new(Self {
-            inspector: ResponseInspector::new(kind, reply.is_event_stream, reply.ends_by_closing()),
+            inspector: ResponseInspector::new(
+                kind,
+                reply.is_event_stream,
+                reply.ends_by_closing() && resumable.is_none(),
+            ),
             metrics: metrics.filter(|_| reply.is_event_stream).cloned(),
             due: answer.deadline.unwrap_or(now + idle),
             written: now,
             keep_alive: reply.is_event_stream.then(|| timeouts.keep_alive.as_seconds()),
             answer,
+            resumable,
             first_token: None,
             chunks: 0,
             latest: started,
@@ -78,7 +88,7 @@ impl ResponsePump {
             let Answer { reply, prefill, .. } = &mut self.answer;
             let chunk = tokio::select! {
                 biased;
-                chunk = reply.next() => chunk.map_err(|error| self.failure(Cause::broken(error)))?,
+                chunk = next_chunk(reply, &mut self.resumable) => chunk.map_err(|cause| self.failure(cause))?,
                 () = sink.closed() => return Err(Stop::ClientLeft.into()),
                 outcome = async { prefill.as_mut().expect("still running").await }, if prefill.is_some() => {
                     *prefill = None;
@@ -111,6 +121,11 @@ impl ResponsePump {
         if now >= self.due {
             return Err(self.failure(Cause::timed_out()));
         }
+        match self.resumable.as_mut().and_then(|resumable| resumable.look(&self.answer.target, now)) {
+            Some(Sighting::Dead) => return Err(self.failure(Cause::out_of_reach())),
+            Some(Sighting::Drained) => return Err(Interruption::Drained),
+            None => {}
+        }
         if self.keep_alive.is_some_and(|interval| now >= self.written + interval) {
             self.written = now;
             if self.inspector.is_between_events() {
@@ -122,6 +137,17 @@ impl ResponsePump {
 
     pub(super) fn is_over(&self) -> bool {
         self.answer.reply.remaining() == Some(0)
+            && self.resumable.as_ref().is_none_or(|resumable| resumable.rewriter.broken().is_none())
+    }
+
+    /// Takes the rest of the stream from another answer, and hangs up on the last.
+    pub(super) fn go_on_with(&mut self, answer: Answer) {
+        self.answer = answer;
+        self.extend_deadline();
+    }
+
+    pub(super) fn extend_deadline(&mut self) {
+        self.due = clock::now() + self.idle;
     }
 
     /// Counts a chunk, and gives what the client is to get for it.
@@ -179,13 +205,20 @@ impl ResponsePump {
 
     /// Gives the load back for an answer that is whole.
     pub(super) fn complete(&mut self) -> Usage {
-        let usage = self.inspector.usage();
+        let rewriter = self.resumable.as_ref().map(|resumable| &resumable.rewriter);
+        let counted = rewriter.map(Rewriter::usage).filter(|usage| usage.output.is_some());
+        let usage = counted.unwrap_or_else(|| self.inspector.usage());
+        // A worker that has continued an answer had another prompt, and generated only the rest.
+        let own = match rewriter.filter(|rewriter| rewriter.has_prefix()) {
+            Some(rewriter) => Usage { output: Some(rewriter.leg_tokens()), ..Usage::default() },
+            None => usage,
+        };
         if let Some(mut lease) = self.answer.lease.take() {
-            if let Some((prompt, cached)) = usage.prompt.zip(usage.cached) {
+            if let Some((prompt, cached)) = own.prompt.zip(own.cached) {
                 lease.saw_usage(prompt, cached);
             }
             // A stream that reports no usage has about a token in each chunk.
-            lease.complete(clock::now(), usage.output.unwrap_or(self.chunks.max(1).into()));
+            lease.complete(clock::now(), own.output.unwrap_or(self.chunks.max(1).into()));
         }
         if let Some(prefill) = self.answer.prefill.take() {
             tokio::spawn(tokio::time::timeout(PREFILL_LINGER, prefill));
@@ -201,7 +234,16 @@ impl ResponsePump {
 
     fn time_left(&self) -> Duration {
         let next = self.keep_alive.map_or(self.due, |interval| self.due.min(self.written + interval));
+        let next = self.resumable.as_ref().map_or(next, |resumable| next.min(resumable.next_look()));
         Duration::from_secs_f64((next - clock::now()).clamp(0.0, self.idle))
+    }
+}
+
+/// Safe to cancel.
+async fn next_chunk(reply: &mut Reply, resumable: &mut Option<Box<Resumable>>) -> Result<Bytes, Cause> {
+    match resumable {
+        Some(resumable) => resumable.next(reply).await,
+        None => reply.next().await.map_err(Cause::broken),
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Retries {
     /// The targets that may have died under the request, unless it has already waited for them.
     lost: Vec<Target>,
     has_waited: bool,
+    /// Whether a target that has lost the request may get it again, if it lives and there is no other.
+    pub takes_survivor: bool,
     has_moved: bool,
     pending: Vec<(Arc<ServedPool>, Target, Penalty)>,
 }
@@ -45,6 +47,15 @@ enum Penalty {
 impl Retries {
     pub fn new(strikes: Option<Strikes>) -> Self {
         Self { strikes, ..Self::default() }
+    }
+
+    /// For the rest of a stream, which goes to the workers of the `lost` targets only if there is no other.
+    pub fn of_move(lost: &[Target], search: &mut Search) -> Self {
+        for target in lost {
+            search.avoid_worker(target.worker.url());
+        }
+        let last = lost.last().map(|target| Failure::of(target, Cause::broken("it lost the stream")));
+        Self { last, lost: lost.to_vec(), takes_survivor: true, ..Self::default() }
     }
 
     /// Readies `search` for another attempt, or gives the failure back if it is final.

@@ -25,6 +25,8 @@ pub struct Pool {
     pub connector: Connector,
     /// The engine, if prefill and decode are apart.
     pub disaggregated: Option<Engine>,
+    /// Whether a stream whose worker dies goes on at another.
+    pub resumes: bool,
     pub state: PoolState,
     pub(super) on_error: OnError,
     pub(super) limits: Limits,
@@ -108,6 +110,7 @@ impl Pool {
             name: name.into(),
             connector: stated.connector.unwrap_or_default(),
             disaggregated,
+            resumes: stated.resume,
             on_error: stated.on_error.unwrap_or(if has_rules { OnError::Reject } else { OnError::LeastLoaded }),
             limits: config.limits.clone(),
             max_wait: config.timeouts.queue.as_seconds().max(wait_for_worker.unwrap_or(0.0)),

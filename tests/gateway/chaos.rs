@@ -53,7 +53,9 @@ async fn worker(at: usize, seed: u64) -> Engine {
 
 fn config(engines: &[Engine], random: &mut Rng) -> String {
     let pools = POOLS.iter().zip(engines.chunks(4)).map(|((name, connector), engines)| {
-        pool(name, random.choice(POLICIES).unwrap(), &Vec::from_iter(engines)) + connector
+        pool(name, random.choice(POLICIES).unwrap(), &Vec::from_iter(engines))
+            + connector
+            + &format!("resume = {}\n", random.bool())
     });
     String::from_iter(pools) + RULES
 }

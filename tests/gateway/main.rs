@@ -30,6 +30,7 @@ mod registration;
 mod reload;
 mod replicas;
 mod requests;
+mod resume;
 mod retries;
 mod routes;
 mod setup;

@@ -52,6 +52,7 @@ async fn the_access_log_says_where_a_request_went_and_holds_no_secret() {
     let expected = json!({
         "request_id": r#"a"b\c"#, "trace_id": TRACE, "client": "127.0.0.1", "tenant": "lab", "method": "POST",
         "route": CHAT, "status": 200, "cause": null, "pool": "main", "policy": "round_robin", "attempts": 1,
+        "resumes": 0,
         "worker": decode.url, "rank": 0, "prefill_worker": prefill.url, "prefill_rank": 0,
     });
     assert_eq!(served, with(served.clone(), expected));

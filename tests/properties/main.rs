@@ -7,6 +7,7 @@ mod documents;
 mod json;
 mod prefix;
 mod prompt;
+mod resume;
 mod scheduler;
 mod sweep;
 
