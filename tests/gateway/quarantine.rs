@@ -90,9 +90,10 @@ async fn a_request_that_has_been_answered_is_not_a_suspect() {
 async fn a_lone_worker_that_comes_back_gives_a_suspect_another_try() {
     let engine = Engine::sglang().start().await;
     let gateway = Gateway::before(&[&engine], QUICK_CHECKS).await;
-    crash(&gateway, &[&engine]).await.refused(502, "worker");
-    gateway.reaches(&["down"]).await;
-    engine.revive();
-    gateway.reaches(&["up"]).await;
-    poison(&gateway).send().await.ok();
+    let restart = async {
+        gateway.queues(1).await;
+        engine.revive();
+    };
+    let victims = [&engine];
+    tokio::join!(crash(&gateway, &victims), restart).0.ok();
 }

@@ -40,7 +40,8 @@ async fn a_rollout_registers_a_pair_generates_and_removes_it() {
         assert_eq!(gateway.admin("DELETE", &path).send().await.status, 202);
         gateway.admin("GET", &path).send().await.refused(404, "no worker");
     }
-    assert_eq!(gateway.post("/generate", json!({"text": "hi"})).send().await.status, 503);
+    let _waiting = gateway.post("/generate", json!({"text": "hi"})).spawn();
+    gateway.queues(1).await;
 }
 
 #[tokio::test]
