@@ -137,11 +137,11 @@ impl Rewriter {
 
     /// The whole events that the client is to get next.
     pub fn take_output(&mut self) -> Bytes {
-        std::mem::take(&mut self.leg.output).into()
+        if self.has_output() { std::mem::take(&mut self.leg.output).into() } else { Bytes::new() }
     }
 
     pub fn has_output(&self) -> bool {
-        !self.leg.output.is_empty()
+        self.leg.is_joined && !self.leg.output.is_empty()
     }
 
     pub fn broken(&self) -> Option<Break> {
