@@ -25,7 +25,7 @@ use super::resume::{self, Moved, Resumable, Rewriter};
 use super::retry::Retries;
 use super::route::{self, Search};
 use super::sink::Stop;
-use super::stored::{self, StoredResponses};
+use super::stored::{self, STORED_RESPONSES};
 use super::watchdog::Alarm;
 use super::{headers, outage, prepare, respond};
 use crate::clock::{self, Seconds};
@@ -41,7 +41,6 @@ use crate::scheduler::Placement;
 /// What all exchanges share.
 pub struct Pipeline {
     pub(super) gateway: Arc<Gateway>,
-    stored: StoredResponses,
     quarantine: Quarantine,
 }
 
@@ -57,7 +56,7 @@ pub struct Exchange {
 
 impl Pipeline {
     pub fn new(gateway: Arc<Gateway>) -> Arc<Self> {
-        Arc::new(Self { gateway, stored: StoredResponses::default(), quarantine: Quarantine::default() })
+        Arc::new(Self { gateway, quarantine: Quarantine::default() })
     }
 
     pub fn begin(self: &Arc<Self>) -> Exchange {
@@ -118,7 +117,7 @@ impl Exchange {
 
     /// Finds the request's pool, and refuses what no worker there could be sent.
     pub async fn route(&mut self, head: &RequestHeader, request: Arc<Request>) -> Result<Search, Refusal> {
-        let Pipeline { gateway, stored, .. } = &*self.pipeline;
+        let gateway = &self.pipeline.gateway;
         if let Some(model) = &request.model
             && gateway.snapshot.load().is_unknown(model)
         {
@@ -127,7 +126,7 @@ impl Exchange {
         let follows = request.string("previous_response_id").filter(|_| request.route.kind == Kind::Responses);
         let fetches = stored_response_id(&head.method, head.uri.path());
         let holder = match follows.as_deref().or(fetches) {
-            Some(id) => Box::pin(stored.holder_of(id, &request, &self.client, gateway)).await?,
+            Some(id) => Box::pin(STORED_RESPONSES.holder_of(id, &request, &self.client, gateway)).await?,
             None => None,
         };
         let (bound, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
@@ -374,7 +373,7 @@ impl Exchange {
     fn take_note(&mut self, pump: &mut ResponsePump, chunk: Bytes, is_stored: bool) -> Bytes {
         let summary = &mut self.account.summary;
         if let Some(id) = pump.inspector.id.take().filter(|_| is_stored) {
-            self.pipeline.stored.remember(&id, summary, &self.settings.config.limits);
+            STORED_RESPONSES.remember(&id, summary, &self.settings.config.limits);
         }
         if let Some(error) = pump.inspector.error.take()
             && pump.answer.reply.status.is_success()

@@ -53,3 +53,4 @@ pub use passthrough::Passthrough;
 pub use pump::ResponsePump;
 pub use resume::{Break, Rewriter};
 pub use sink::{BodySink, Stop};
+pub use stored::STORED_RESPONSES;

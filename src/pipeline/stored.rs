@@ -3,13 +3,17 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use lru::LruCache;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::broadcast;
 
 use super::client::Client;
 use super::headers;
@@ -21,14 +25,23 @@ use crate::fleet::{Status, Worker};
 use crate::observe::Summary;
 use crate::request::Request;
 use crate::request::route::is_response_id;
+use crate::throttle::throttled;
 
 /// Workers that are asked at once for an id that we do not know.
 const ASKED_AT_ONCE: usize = 32;
 /// How long the workers are not asked again for an id that none of them had.
 const MISSES_LAST: Seconds = 10.0;
 const MAX_MISSES: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
+/// News that a slow store or process has yet to take.
+const MAX_UNSENT: usize = 16_384;
+/// A client may come here sooner than the news of its response does, so a miss is looked up again for a moment.
+const NEWS_WITHIN: Seconds = 0.25;
+const NEWS_POLL: Duration = Duration::from_millis(5);
 
-#[derive(Clone)]
+pub static STORED_RESPONSES: LazyLock<StoredResponses> = LazyLock::new(StoredResponses::default);
+
+/// Other processes, which may be of another release, get it as a line of JSON: `[id, holder]`.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Holder {
     tenant: Option<Arc<str>>,
     pub pool: Arc<str>,
@@ -40,6 +53,8 @@ pub struct StoredResponses {
     /// When each question last went unanswered, by its hash.
     misses: Mutex<LruCache<u64, Seconds>>,
     hasher: RandomState,
+    /// A line for each response that a tenant stores through this process.
+    news: broadcast::Sender<Bytes>,
 }
 
 #[derive(Default)]
@@ -51,7 +66,12 @@ struct Table {
 
 impl Default for StoredResponses {
     fn default() -> Self {
-        Self { table: Mutex::default(), misses: Mutex::new(LruCache::new(MAX_MISSES)), hasher: RandomState::new() }
+        Self {
+            table: Mutex::default(),
+            misses: Mutex::new(LruCache::new(MAX_MISSES)),
+            hasher: RandomState::new(),
+            news: broadcast::Sender::new(MAX_UNSENT),
+        }
     }
 }
 
@@ -60,11 +80,40 @@ impl StoredResponses {
     pub fn remember(&self, id: &str, summary: &Summary, limits: &Limits) {
         if let (Some(pool), Some(target)) = (&summary.pool, &summary.target) {
             let holder = Holder { tenant: summary.tenant.clone(), pool: pool.clone(), worker: target.url.clone() };
+            if holder.tenant.is_some() && self.is_shared() {
+                _ = self.news.send(line(id, &holder).into());
+            }
             self.table.lock().insert(id, holder, limits);
         }
     }
 
-    /// An id from before an upgrade or from another gateway is looked for, unless there are tenants to keep apart.
+    pub fn subscribe(&self) -> broadcast::Receiver<Bytes> {
+        self.news.subscribe()
+    }
+
+    fn is_shared(&self) -> bool {
+        self.news.receiver_count() > 0
+    }
+
+    /// A line for each response, each tenant's oldest first.
+    pub fn export(&self) -> Vec<u8> {
+        let copy = {
+            let table = self.table.lock();
+            let ids = table.by_tenant.values().flat_map(|ids| ids.iter().rev());
+            Vec::from_iter(ids.map(|(id, ())| (id.clone(), table.holders[id].clone())))
+        };
+        copy.iter().flat_map(|(id, holder)| line(id, holder)).collect()
+    }
+
+    /// Takes in another process's line.
+    pub fn import(&self, line: &[u8], gateway: &Gateway) {
+        match serde_json::from_slice::<(String, Holder)>(line) {
+            Ok((id, holder)) => self.table.lock().insert(&id, holder, &gateway.snapshot.load().settings.config.limits),
+            Err(_) => throttled!(warn, "skipping another gateway's record of a stored response: unreadable"),
+        }
+    }
+
+    /// An unknown id is looked for at the workers, unless there are tenants to keep apart.
     pub async fn holder_of(
         &self,
         id: &str,
@@ -74,10 +123,23 @@ impl StoredResponses {
     ) -> Result<Option<Holder>, Refusal> {
         let known = self.table.lock().get(id, &request.tenant);
         match known {
-            None if request.tenant.is_some() => Err(not_found(id)),
+            None if request.tenant.is_some() => {
+                self.await_news(id, request).await.map(Some).ok_or_else(|| not_found(id))
+            }
             None if is_response_id(id) => Ok(self.look_for(id, request, client, &gateway.snapshot.load_full()).await),
             known => Ok(known),
         }
+    }
+
+    async fn await_news(&self, id: &str, request: &Request) -> Option<Holder> {
+        let deadline = clock::now() + NEWS_WITHIN;
+        while self.is_shared() && clock::now() < deadline {
+            tokio::time::sleep(NEWS_POLL).await;
+            if let Some(holder) = self.table.lock().get(id, &request.tenant) {
+                return Some(holder);
+            }
+        }
+        None
     }
 
     async fn look_for(&self, id: &str, request: &Request, client: &Client, snapshot: &Snapshot) -> Option<Holder> {
@@ -150,6 +212,12 @@ async fn ask(served: &ServedPool, worker: &Worker, id: &str, sent: &HeaderMap, c
     let reply = tokio::time::timeout(served.dialer.timeout, worker.endpoint.send(&served.dialer, &parts)).await;
     let holder = || Holder { tenant: None, pool: served.pool.name.clone(), worker: worker.endpoint.name.clone() };
     reply.ok()?.ok()?.status.is_success().then(holder)
+}
+
+fn line(id: &str, holder: &Holder) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&(id, holder)).expect("plain data serialises");
+    line.push(b'\n');
+    line
 }
 
 pub fn not_found(id: &str) -> Refusal {

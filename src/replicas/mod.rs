@@ -6,6 +6,7 @@
 mod journal;
 mod link;
 mod message;
+mod owners;
 mod peers;
 mod store;
 
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use owners::OwnersLink;
 pub use store::Store;
 
 use self::journal::Journal;

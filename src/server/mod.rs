@@ -2,12 +2,14 @@
 
 mod drain;
 mod listen;
+mod owners;
 pub mod reload;
 mod systemd;
 mod upgrade;
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
@@ -58,6 +60,7 @@ let upgrade = signal(SignalKind::user_defined2())?;
                 reread();
             }
         };
+        let _sharing = supervise("the sharing of stored responses", gateway.clone(), owners::share_with_replicas);
         let life = async {
             let (connections, accepting) = start(&gateway, &listeners, predecessor.as_ref(), on_start).await?;
             tokio::select! {
@@ -103,7 +106,7 @@ async fn start(
     let main = listen::service(front, main, tls, connections.closing.subscribe())?;
     let admin = listen::service(Admin::timed(gateway), admin, None, connections.closing.subscribe())?;
     if let Some(predecessor) = predecessor {
-        gateway.probed().await;
+        tokio::join!(gateway.probed(), owners::take_over(gateway));
         predecessor.relieve()?;
     }
     let accepting = tokio::spawn(async { _ = tokio::join!(main, admin) });
@@ -143,12 +146,20 @@ async fn serve(
 }
 
 /// Tries an upgrade at each signal, until one works.
-async fn replaced(gateway: &Gateway, listeners: Listeners, mut signal: Signal) -> u32 {
+async fn replaced(gateway: &Arc<Gateway>, listeners: Listeners, mut signal: Signal) -> u32 {
     loop {
         signal.recv().await;
         log::info!("upgrading");
-        match gateway.registry.hand_over(async |workers| upgrade::hand_over(&listeners, workers).await).await {
-            Ok(pid) => return pid,
+        let offer = owners::offer(gateway);
+        let owners = (owners::SOCKET_VARIABLE, offer.as_ref().map_or(Path::new(""), |offer| &offer.socket));
+        match gateway.registry.hand_over(async |workers| upgrade::hand_over(&listeners, &[workers, owners]).await).await
+        {
+            Ok(pid) => {
+                if let Some(offer) = offer {
+                    offer.task.detach();
+                }
+                return pid;
+            }
             Err(error) => log::error!("the upgrade failed, and this process goes on: {error:#}"),
         }
     }

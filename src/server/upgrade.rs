@@ -27,9 +27,9 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(60);
 pub type Listeners = [TcpListener; 2];
 
 /// Gives the id of the process that has taken over. Dropping the future calls the upgrade off.
-pub async fn hand_over(listeners: &Listeners, variable: (&str, &Path)) -> Result<u32> {
+pub async fn hand_over(listeners: &Listeners, variables: &[(&str, &Path)]) -> Result<u32> {
     ensure!(std::process::id() != 1, "this is process 1, whose exit would end the container");
-    let mut channel = start_successor(listeners, variable).context("cannot start the new binary")?;
+    let mut channel = start_successor(listeners, variables).context("cannot start the new binary")?;
     let answer = tokio::time::timeout(HANDOVER_TIMEOUT, channel.read_u32()).await;
     let pid = answer.context("the new process was not ready in time")?.ok().context("the new process gave up")?;
     // First, since systemd only listens to the process that it holds for the main one.
@@ -43,14 +43,14 @@ pub async fn hand_over(listeners: &Listeners, variable: (&str, &Path)) -> Result
     Ok(pid)
 }
 
-fn start_successor([main, admin]: &Listeners, variable: (&str, &Path)) -> std::io::Result<tokio::net::UnixStream> {
+fn start_successor([main, admin]: &Listeners, variables: &[(&str, &Path)]) -> std::io::Result<tokio::net::UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
     // Unlike the originals, these stay open across `exec`.
     let (main, admin) = (rustix::io::dup(main)?, rustix::io::dup(admin)?);
     tokio::process::Command::from(same_command())
         .env(LISTENERS, format!("{} {}", main.as_raw_fd(), admin.as_raw_fd()))
         .env(DETACH, "1")
-        .envs([variable])
+        .envs(variables.iter().copied())
         .env_remove("WATCHDOG_PID")
         .stdin(OwnedFd::from(theirs))
         .spawn()?;

@@ -256,6 +256,30 @@ async fn an_upgrade_keeps_registered_workers_and_misses_no_change() {
 }
 
 #[tokio::test]
+async fn upgrades_keep_who_owns_each_stored_response_even_one_that_was_under_way() {
+    let engine = Engine::vllm().start().await;
+    let gateway = Gateway::before(&[&engine], "[tenants]\nann.keys = 'ann'\nbob.keys = 'bob'\n").await;
+    let create = || gateway.post("/v1/responses", json!({})).key("ann");
+    let earlier = create().send().await.ok().json()["id"].as_str().unwrap().to_owned();
+    engine.once(Act::Step);
+    let under_way = create().spawn();
+    let mut call = engine.call().await;
+    let second = Successor::of(gateway.pid(), &gateway).await;
+    call.reply(200, "application/json", r#"{"id":"resp_late"}"#).await;
+    under_way.await.unwrap().ok();
+    let are_anns_alone = async || {
+        for id in ["resp_late", &earlier] {
+            gateway.get(&format!("/v1/responses/{id}")).key("ann").send().await.ok();
+            gateway.get(&format!("/v1/responses/{id}")).key("bob").send().await.refused(404, "no response");
+        }
+    };
+    are_anns_alone().await;
+    let _third = Successor::of(second.0, &gateway).await;
+    eventually("the second process exits", async || !second.is_running()).await;
+    are_anns_alone().await;
+}
+
+#[tokio::test]
 async fn a_stopped_successor_outlasts_the_streams_of_the_process_before() {
     let (engine, mut gateway) = one_worker().await;
     let stream = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;

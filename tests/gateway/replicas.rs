@@ -357,3 +357,19 @@ async fn a_bad_store_url_is_refused_without_being_quoted() {
     assert!(run.code == Some(1) && said.contains("c.toml:4") && said.contains("redis://"), "{said}");
     assert!(!said.contains("hunter2"));
 }
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn a_tenants_stored_response_is_its_own_through_live_and_late_gateways() {
+    let site = Site::new().await;
+    let config = site.shared() + "[tenants]\nann.keys = 'ann'\nbob.keys = 'bob'\n";
+    let start = || Folder::new().file("policy.rhai", SCRIPT).start(&config);
+    let (first, live) = (start().await, start().await);
+    let created = first.post("/v1/responses", json!({})).header("x-to", 1).key("ann").send().await.ok();
+    let path = format!("/v1/responses/{}", created.json()["id"].as_str().unwrap());
+    for gateway in [live, start().await] {
+        eventually("the owner is known", async || gateway.get(&path).key("ann").send().await.status == 200).await;
+        assert_eq!(gateway.get(&path).key("ann").send().await.engine(), created.engine());
+        gateway.get(&path).key("bob").send().await.refused(404, "no response");
+    }
+}
