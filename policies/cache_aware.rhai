@@ -1,7 +1,7 @@
 // Each request goes where its first token should come soonest, counting what it would cost the others too.
-// Every quantity is in prompt tokens, so the numbers suit engines of any speed.
+// Quantities are in prompt tokens, so the numbers suit engines of any speed.
 
-// A token that is prefilled again delays later requests as well as this one.
+// A token that is prefilled again delays later requests as well as this one, and four times as much in a saturated fleet.
 const MISS_WEIGHT = param("miss_weight", 3.5);
 // Each running request slows the others a little.
 const REQUEST_TOKENS = param("request_tokens", 100);
@@ -15,7 +15,7 @@ const MAX_WAIT_MS = 1000 * param("max_wait_s", 300);
 
 fn pick(req, targets) {
     // Agents send their whole context with each turn. If they outgrew the caches, each turn would evict another's.
-    if req.return_rate > 0.7 {
+    if req.return_rate > 0.85 {
         let has_room = targets.room_tokens >= 0;
         if !has_room.any() && req.waited_ms < MAX_WAIT_MS {
             return hold(1e15 + req.arrival_tokens); // behind all who wait only for prefill
@@ -26,14 +26,15 @@ fn pick(req, targets) {
     // A prefix that many prompts use, such as a system prompt, repays being copied to another target.
     let cached = targets.cached_tokens;
     let common = req.shared_tokens;
-    let saved = cached.max(common) + cached.min(common) / (1 + req.shared_uses) ** 2;
+    let work = (req.tokens + REQUEST_TOKENS) - cached.max(common) - cached.min(common) / (1 + req.shared_uses) ** 2;
+    let work = work.max(REQUEST_TOKENS);
 
-    let wait = targets.backlog_tokens + targets.held_tokens + REQUEST_TOKENS * (targets.inflight + 1);
-    let time = (wait + targets.uncached_tokens) / (targets.weight * targets.speed);
-    let best = targets.min_by(time + cached - MISS_WEIGHT * saved);
+    let wait = targets.queued_tokens + targets.held_tokens + REQUEST_TOKENS * targets.inflight;
+    let miss_weight = MISS_WEIGHT * (1 + 3 * targets.saturation.mean());
+    let best = targets.min_by((wait + work) / (targets.weight * targets.speed) + (miss_weight - 1) * work);
 
     // A prompt with next to nothing to prefill would be first in line anyway, and only waits if others already do.
-    let is_busy = best.queued_tokens > HOLD_ABOVE && best.uncached_tokens + best.held_tokens > HOLD_ABOVE;
+    let is_busy = best.excess_tokens > HOLD_ABOVE && best.uncached_tokens + best.held_tokens > HOLD_ABOVE;
     // Holding does not help where others fill the engine's queue, or where one URL may hide a whole cluster.
     if is_busy && best.outside_tokens == 0 && best.engine != "openai" {
         return hold(best.uncached_tokens + AGEING * req.arrival_tokens);

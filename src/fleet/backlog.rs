@@ -10,15 +10,18 @@ use crate::clock::Seconds;
 
 /// How late the queue may be in sending a request that it has held.
 const TIMER_SLACK: Seconds = 0.002;
-/// A saturated engine is given work to spare: this many times its delay, so that its steps are full, and this share of its
-/// last job, in case it is faster than we think.
+/// A saturated engine is given work to spare: a small step and this many times its delay, so that its steps are full, and
+/// this share of its last job, in case it is faster than we think.
+const SPARE_TOKENS: f64 = 512.0;
 const SPARE_DELAYS: f64 = 2.0;
 const RATE_ERROR: f64 = 0.05;
 /// An engine begins to count as saturated when more than this share of jobs find it busy.
 const UNSATURATED: f64 = 0.7;
 const BUSY_GAIN: f64 = 0.1;
-/// A first token may have taken this many times the delay to reach us.
-const DELAY_GAIN: f64 = 1.25;
+/// Any other engine is taken to be a little slower than it looks, and its delay much shorter. A request that is sent too
+/// soon takes its place ahead of shorter ones, whereas a brief gap costs such an engine nothing.
+const CAUTIOUS_RATE: f64 = 0.95;
+const CAUTIOUS_DELAY: f64 = 0.25;
 /// No engine takes a longer prompt in one step.
 const LARGEST_STEP: f64 = 262_144.0;
 
@@ -43,7 +46,8 @@ pub struct Backlog {
 impl Backlog {
     /// The tokens that a request sent now should find ahead of it.
     pub fn level(&self, now: Seconds, model: Model) -> f64 {
-        (self.level - model.rate * (now - self.at).max(0.0)).max(0.0)
+        let rate = CAUTIOUS_RATE * model.rate + self.saturation() * (model.probe_rate - CAUTIOUS_RATE * model.rate);
+        (self.level - rate * (now - self.at).max(0.0)).max(0.0)
     }
 
     /// The part of `level` beyond what the engine needs to stay busy and fill its steps.
@@ -53,13 +57,17 @@ impl Backlog {
         let excess = match model.delay {
             Some(delay) => {
                 // A gap between two jobs costs throughput only if the engine has no time to make up for it.
-                let saturation = ((self.busy_share - UNSATURATED) / (1.0 - UNSATURATED)).max(0.0);
-                let spare = model.rate * SPARE_DELAYS * delay + RATE_ERROR * latest;
-                level - model.rate * TIMER_SLACK - saturation * spare
+                let spare = SPARE_TOKENS + model.rate * SPARE_DELAYS * delay + RATE_ERROR * latest;
+                level - model.rate * TIMER_SLACK - self.saturation() * spare
             }
             None => level.min(latest) - LARGEST_STEP,
         };
         excess.max(0.0)
+    }
+
+    /// From 0, for an engine that often has no prefill to do, to 1 for one that always has.
+    pub fn saturation(&self) -> f64 {
+        ((self.busy_share - UNSATURATED) / (1.0 - UNSATURATED)).max(0.0)
     }
 
     /// The tokens of every job, however far it has got.
@@ -94,7 +102,7 @@ impl Backlog {
         let is_in_order = self.jobs.front().is_some_and(|first| first.id <= id);
         self.finish(id, now, model);
         if let Some(delay) = model.delay.filter(|_| is_in_order) {
-            self.level = self.level.max(self.total - model.rate * DELAY_GAIN * delay);
+            self.level = self.level.max(self.total - model.rate * (CAUTIOUS_DELAY + self.saturation()) * delay);
         }
     }
 

@@ -12,13 +12,12 @@ const REFIT_EVERY: usize = 8;
 const CONFIDENCE: f64 = 3.0;
 /// Delivery is measured over this many answers in a row.
 const DELIVERY_SPAN: usize = 16;
-/// The rate is at least this much above the best delivery, so that an engine with more to give gets to show it.
 const PROBE_GAIN: f64 = 1.25;
 
-/// The slope is taken to be this much better than it looks, since too low a rate would idle the engine.
-const SLOPE_GAIN: f64 = 1.0;
 /// The delay is that of the answers in this quickest part, which have not queued.
 const QUICK_QUANTILE: f64 = 0.25;
+/// Slopes that differ by more than this factor were lengthened by something other than work, and the gentler are believed.
+const SLOPE_SPREAD: f64 = 1.2;
 
 /// One first token.
 #[derive(Clone, Copy)]
@@ -35,6 +34,8 @@ pub struct Sample {
 pub struct Fit {
     /// Prompt tokens a second, if latency has grown with work.
     pub rate: Option<f64>,
+    /// A little more than it has ever delivered, so that an engine with more to give gets to show it.
+    pub probe_rate: f64,
     /// The latency that prefill does not explain, as the quicker answers had it.
     pub delay: Seconds,
 }
@@ -53,31 +54,39 @@ impl Curve {
         self.fit
     }
 
-    pub fn add(&mut self, sample: Sample) {
+    pub fn cap_delay(&mut self, most: Seconds) {
+        if let Some(fit) = &mut self.fit {
+            fit.delay = fit.delay.min(most);
+        }
+    }
+
+    /// The samples come from this many engines, which work side by side.
+    pub fn add(&mut self, sample: Sample, engines: usize) {
         match self.samples.get_mut(self.seen % KEPT) {
             Some(oldest) => *oldest = sample,
             None => self.samples.push(sample),
         }
         self.seen += 1;
         if self.seen >= ENOUGH && self.seen.is_multiple_of(REFIT_EVERY) {
-            self.fit = Some(fit(self.samples.clone()));
+            self.fit = Some(fit(self.samples.clone(), engines));
         }
     }
 }
 
-fn fit(mut samples: Vec<Sample>) -> Fit {
-    let slope_rate = slope_rate(&mut samples);
+fn fit(mut samples: Vec<Sample>, engines: usize) -> Fit {
+    let probe_rate = PROBE_GAIN * best_delivery(&mut samples) / engines as f64;
+    let rate = slope_rate(&mut samples).filter(|_| probe_rate.is_finite());
     samples.sort_by(|a, b| a.sent.total_cmp(&b.sent));
-    let rate = slope_rate.map(|rate| (SLOPE_GAIN * rate).max(PROBE_GAIN * best_delivery(&samples)));
 
     // An engine of that rate and no delay would have finished each job at `done`.
     let mut done = Seconds::NEG_INFINITY;
     let unexplained = |sample: &Sample| {
-        done = done.max(sample.sent) + rate.map_or(0.0, |rate| f64::from(sample.work) / rate);
+        let start = if engines == 1 { done.max(sample.sent) } else { sample.sent };
+        done = start + rate.map_or(0.0, |rate| f64::from(sample.work) / rate.max(probe_rate));
         (sample.sent + sample.latency - done).max(0.0)
     };
     let mut delays = Vec::from_iter(samples.iter().map(unexplained));
-    Fit { rate, delay: quantile(&mut delays, QUICK_QUANTILE) }
+    Fit { rate, probe_rate, delay: quantile(&mut delays, QUICK_QUANTILE) }
 }
 
 /// The median slope from the middle of the third with the least work to each of the third with the most.
@@ -95,28 +104,24 @@ fn slope_rate(samples: &mut [Sample]) -> Option<f64> {
     if slower as f64 - pairs / 2.0 < CONFIDENCE * deviation {
         return None;
     }
-    let median =
-        |group: &[Sample], of: &dyn Fn(&Sample) -> f64| quantile(&mut Vec::from_iter(group.iter().map(of)), 0.5);
-    let tokens = median(small, &|sample| sample.tokens.into());
-    let latency = median(small, &|sample| sample.latency);
-    let rate = 1.0 / median(large, &|sample| (sample.latency - latency) / (f64::from(sample.tokens) - tokens));
+    let tokens = quantile(&mut Vec::from_iter(small.iter().map(|sample| sample.tokens.into())), 0.5);
+    let latency = quantile(&mut Vec::from_iter(small.iter().map(|sample| sample.latency)), 0.5);
+    let slope = |sample: &Sample| (sample.latency - latency) / (f64::from(sample.tokens) - tokens);
+    let slopes = &mut Vec::from_iter(large.iter().map(slope));
+    let rate = 1.0 / quantile(slopes, 0.5).min(SLOPE_SPREAD * quantile(slopes, 0.25));
     (rate.is_normal() && rate > 0.0).then_some(rate)
 }
 
-/// The most tokens a second that a run of the samples, in order of sending, shows the engine to have done.
-fn best_delivery(samples: &[Sample]) -> f64 {
-    let quickest = samples.iter().map(|sample| sample.latency).fold(Seconds::INFINITY, f64::min);
+/// The most tokens a second that were answered over any run of the samples.
+fn best_delivery(samples: &mut [Sample]) -> f64 {
+    let answered = |sample: &Sample| sample.sent + sample.latency;
+    samples.sort_by(|a, b| answered(a).total_cmp(&answered(b)));
     let delivery = |run: &[Sample]| {
-        let end = run.iter().map(|sample| sample.sent + sample.latency).fold(0.0, f64::max);
         let tokens: f32 = run[1..].iter().map(|sample| sample.work).sum();
-        f64::from(tokens) / (end - run[0].sent - quickest).max(quickest)
+        f64::from(tokens) / (answered(&run[run.len() - 1]) - answered(&run[0]))
     };
-    samples
-        .windows(DELIVERY_SPAN)
-        .step_by(DELIVERY_SPAN / 4)
-        .map(delivery)
-        .filter(|rate| rate.is_finite())
-        .fold(0.0, f64::max)
+    let runs = samples.windows(DELIVERY_SPAN).step_by(DELIVERY_SPAN / 4).chain([&*samples]);
+    runs.map(delivery).fold(0.0, f64::max)
 }
 
 fn quantile(values: &mut [f64], share: f64) -> f64 {

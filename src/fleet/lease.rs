@@ -14,6 +14,7 @@ use crate::request::Request;
 
 /// A stream tells the fleet that its target is alive this often.
 const HEARTBEAT: Seconds = 0.5;
+const TURNOVER_GAIN: f64 = 0.05;
 
 pub struct Lease {
     pub claim: Claim,
@@ -172,9 +173,9 @@ impl Lease {
             load.backlog.first_token(self.id, now, model);
             let tokens = self.ahead + f64::from(*work);
             // A prompt that was computed again says nothing of the work that we had reckoned with.
-            if self.turn.as_mut().is_none_or(|turn| turn.was_cached(latency, tokens, model)) {
+            if self.turn.as_mut().is_none_or(|turn| turn.was_cached(latency, self.ahead, model)) {
                 let sample = Sample { sent: self.sent, latency, work: *work as f32, tokens: tokens as f32 };
-                load.speed.saw_first_token(sample, &mut loads.speed);
+                load.speed.saw_first_token(sample, load.reported.reading.waiting > 0.0, &mut loads.speed, targets);
             }
         } else if *work > 0 {
             load.backlog.finish(self.id, now, model);
@@ -209,8 +210,13 @@ impl Lease {
             self.fleet.emit(FleetEvent::Completed { lease: self.id, output_tokens });
         }
         // Prefill and decode legs are not comparable, so only a pool's last legs are timed.
-        if !self.is_prefill && (self.claim.work > 0 || output_tokens > 1) {
+        if !self.is_prefill && (self.claim.work > 0 || output_tokens > 1) && load.pace.takes_next(load.inflight) {
             load.pace.saw_answer(now - self.sent, output_tokens, &mut loads.pace, targets);
+        }
+        if let Some(slots) = load.reported.slots.limit().filter(|_| !self.is_prefill) {
+            // By Little's law, whether or not this request had to queue.
+            let turnover = (now - self.sent) / slots.max(load.inflight.into());
+            loads.turnover += TURNOVER_GAIN * (turnover - loads.turnover);
         }
         loads.work_clock(now);
         if let Some(turn) = &mut self.turn {

@@ -15,7 +15,7 @@ use crate::clock::Seconds;
 const LEAST_WAITING_TOKENS: f64 = 512.0;
 
 /// From this use of its KV cache, a target's speed falls toward this share.
-const NEARLY_FULL: f64 = 0.9;
+const NEARLY_FULL: f64 = 0.8;
 const FULL_SPEED: f64 = 0.1;
 
 #[derive(Default)]
@@ -82,10 +82,16 @@ pub struct Facts<'a> {
     pub(super) load: &'a Load,
     pub(super) pool: &'a PoolSpeed,
     pub(super) pool_pace: &'a PoolPace,
+    pub(super) slot: usize,
+    pub(super) turnover: Seconds,
     pub(super) now: Seconds,
 }
 
 impl Facts<'_> {
+    pub fn slot(self) -> usize {
+        self.slot
+    }
+
     /// Requests from anyone.
     pub fn requests(self) -> f64 {
         f64::from(self.load.inflight) + self.load.reported.outside_requests + self.load.health.penalty(self.now)
@@ -96,13 +102,15 @@ impl Facts<'_> {
     }
 
     /// The prefill that a request sent now should find ahead of it.
-    pub fn backlog_tokens(self) -> f64 {
+    pub fn queued_tokens(self) -> f64 {
         let model = self.model();
-        self.load.backlog.level(self.now, model).max(self.surplus_tokens()) + self.outside_backlog(model)
+        let reported = self.load.reported.left_of(self.load.reported.waiting_tokens, self.now, model.rate);
+        let own = self.load.backlog.level(self.now, model).max(self.surplus_tokens()).max(reported);
+        own.max(self.wait_for_slot() * self.pool.model().rate) + self.outside_backlog(model)
     }
 
     /// The part of that which is shown to be more than the engine needs, so that holding a request back costs it nothing.
-    pub fn queued_tokens(self) -> f64 {
+    pub fn excess_tokens(self) -> f64 {
         let model = self.model();
         self.load.backlog.excess(self.now, model).max(self.surplus_tokens()) + self.outside_backlog(model)
     }
@@ -119,9 +127,10 @@ impl Facts<'_> {
         self.model().rate
     }
 
-    /// A target whose KV cache is nearly full has to wait for room, and so counts as slow too.
+    /// A target also counts as slow if its KV cache is nearly full of something other than the prompts that we count.
     pub fn speed(self) -> f64 {
-        let room = (1.0 - self.reading().kv_usage) / (1.0 - NEARLY_FULL);
+        let room =
+            (1.0 - self.reading().kv_usage + self.load.active_tokens / self.load.kv_tokens) / (1.0 - NEARLY_FULL);
         self.load.pace.relative_speed(self.pool_pace) * room.clamp(FULL_SPEED, 1.0)
     }
 
@@ -142,6 +151,15 @@ impl Facts<'_> {
         self.load.last_pick + self.load.last_release
     }
 
+    /// From 0 to 1: how nearly always prefill is waiting there. Without first tokens, only its engine can tell.
+    pub fn saturation(self) -> f64 {
+        match self.model().delay {
+            _ if self.load.reported.window.is_some() => 1.0,
+            Some(_) => self.load.backlog.saturation(),
+            None => 0.0,
+        }
+    }
+
     pub fn outlier_state(self) -> OutlierState {
         self.load.outlier_state(self.now)
     }
@@ -151,7 +169,13 @@ impl Facts<'_> {
     }
 
     fn outside_backlog(self, model: Model) -> f64 {
-        self.load.reported.outside_backlog(self.now, model.rate)
+        self.load.reported.left_of(self.load.reported.outside_tokens, self.now, model.rate)
+    }
+
+    /// How long a new request would wait for a running one to end, in an engine that runs only so many.
+    fn wait_for_slot(self) -> Seconds {
+        let Some(slots) = self.load.reported.slots.limit() else { return 0.0 };
+        (f64::from(self.load.inflight) + 1.0 - slots).max(0.0) * self.turnover
     }
 
     /// The prefill of the requests that a full engine has beyond its window.

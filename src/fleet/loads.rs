@@ -21,6 +21,8 @@ pub struct Loads {
     pub releases: u64,
     pub speed: PoolSpeed,
     pub pace: PoolPace,
+    /// The mean time from one answer to the next on a target that is full.
+    pub turnover: Seconds,
     pub sessions: Sessions,
     pub slowest: Slowest,
     pub rules: config::Health,
@@ -42,7 +44,7 @@ impl Loads {
     }
 
     pub fn facts(&self, slot: usize, now: Seconds) -> Facts<'_> {
-        Facts { load: &self.slots[slot], pool: &self.speed, pool_pace: &self.pace, now }
+        Facts { load: &self.slots[slot], pool: &self.speed, pool_pace: &self.pace, slot, turnover: self.turnover, now }
     }
 
     pub fn note_release(&mut self, slot: usize) {

@@ -7,6 +7,7 @@ use crate::clock::Seconds;
 
 const POOL_ANSWERS: usize = 64;
 const TARGET_ANSWERS: usize = 16;
+const ANSWERS_PER_BATCH: u32 = 4;
 const ENOUGH: usize = 4;
 /// Slowness is believed from this ratio, and in full from its square.
 const LEAST_RATIO: f64 = 1.25;
@@ -43,11 +44,18 @@ pub struct PoolPace {
 pub struct Pace {
     ring: Ring<TARGET_ANSWERS>,
     quickest: Option<f32>,
+    passed_over: u32,
     /// The pool's `rounds` at its last answer.
     round: f64,
 }
 
 impl Pace {
+    /// Answers that end together say the same, so of a target with many `open`, only some are taken.
+    pub fn takes_next(&mut self, open: u32) -> bool {
+        self.passed_over = (self.passed_over + 1) % open.div_ceil(ANSWERS_PER_BATCH).max(1);
+        self.passed_over == 0
+    }
+
     pub fn saw_answer(&mut self, duration: Seconds, output_tokens: u64, pool: &mut PoolPace, targets: usize) {
         let pace = (duration / output_tokens.max(1) as f64) as f32;
         self.ring.add(pace);

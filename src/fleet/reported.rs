@@ -1,5 +1,7 @@
 //! What an engine's own figures add to our counts: other clients' load, and a queue that does not move.
 
+use std::cmp::Ordering;
+
 use crate::clock::Seconds;
 
 /// One rank's load as its engine reports it.
@@ -45,7 +47,32 @@ pub struct Reported {
     pub outside_tokens: f64,
     /// While the engine keeps requests waiting: as many as it needs to stay full until it is next asked.
     pub window: Option<f64>,
+    /// Our prefill in the queue of such an engine.
+    pub waiting_tokens: f64,
+    pub slots: Slots,
     ended: f64,
+}
+
+/// Learns the cap on an engine's running requests: the most that it has run, if others have had to wait at just that count.
+#[derive(Clone, Copy, Default)]
+pub struct Slots {
+    most_running: f64,
+    times_full: u32,
+}
+
+impl Slots {
+    pub fn limit(self) -> Option<f64> {
+        (self.times_full >= 2 && self.most_running > 1.0).then_some(self.most_running)
+    }
+
+    fn after(self, reading: Reading) -> Self {
+        let is_full = u32::from(reading.waiting > 0.0);
+        match reading.running.total_cmp(&self.most_running) {
+            Ordering::Greater => Self { most_running: reading.running, times_full: is_full },
+            Ordering::Equal => Self { times_full: self.times_full.saturating_add(is_full), ..self },
+            Ordering::Less => self,
+        }
+    }
 }
 
 impl Reported {
@@ -65,14 +92,25 @@ impl Reported {
         // One reading with a queue may have caught a burst that is gone a moment later.
         let is_full = reading.waiting > 0.0 && self.reading.waiting > 0.0;
         let admitted = reading.running - self.reading.running + after.ended() - self.ended;
+        let all_waiting = reading.waiting_tokens.unwrap_or(reading.waiting * after.usual_work());
+        let waiting_tokens = if is_full { (all_waiting - outside_tokens).max(0.0) } else { 0.0 };
         let unseen = (ours - reading.running - reading.waiting).max(0.0);
         let window = is_full.then(|| unseen + reading.running + reading.running.max(2.0 * admitted).max(1.0));
-        Self { reading, at: Some(now), outside_requests, outside_tokens, window, ended: after.ended() }
+        Self {
+            reading,
+            at: Some(now),
+            outside_requests,
+            outside_tokens,
+            window,
+            waiting_tokens,
+            slots: self.slots.after(reading),
+            ended: after.ended(),
+        }
     }
 
-    /// The outside prefill that is left, at `rate` tokens a second.
-    pub fn outside_backlog(&self, now: Seconds, rate: f64) -> f64 {
-        (self.outside_tokens - rate * (now - self.at.unwrap_or(now)).max(0.0)).max(0.0)
+    /// What is left of `tokens` that were queued when the engine was asked, at `rate` tokens a second.
+    pub fn left_of(&self, tokens: f64, now: Seconds, rate: f64) -> f64 {
+        (tokens - rate * (now - self.at.unwrap_or(now)).max(0.0)).max(0.0)
     }
 
     /// A replica's request turns out to have been counted as outside load.

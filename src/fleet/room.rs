@@ -16,14 +16,14 @@ use crate::request::Prompt;
 
 /// The part of a cache that new sessions may fill. The rest is for those in it to grow into.
 const FILL: f64 = 0.95;
-/// Caches are worth keeping anyone out for only if prefilling every prompt whole would take this share of the fleet.
-const LEAST_DEMAND: f64 = 0.8;
+/// Caches are worth keeping anyone out for only if the fleet serves more than it could without them. One that is saturated
+/// is asked for more than it serves, so there this share of its rate is enough.
+const SATURATED_SUPPLY: f64 = 0.75;
+const LEAST_DEMAND: f64 = 1.0;
 /// A turn has missed if this share of its own context had to be computed again.
 const MISSED_SHARE: f64 = 0.3;
 /// A first token tells a miss from a hit only if the miss would take this many times the delay.
 const TELLING_DELAYS: f64 = 4.0;
-/// Sessions of a kind whose rate of return is above this are expected back.
-const MOSTLY: f64 = 0.7;
 /// The room of a target whose cache needs no protecting.
 const AMPLE: f64 = 1e12;
 
@@ -50,13 +50,14 @@ pub(super) struct Turn {
 }
 
 impl Turn {
-    /// Judges by the time of the first token, with `tokens` to prefill, whether its context was still cached. False if
-    /// it was not, or may not have been.
-    pub fn was_cached(&mut self, latency: Seconds, tokens: f64, model: Model) -> bool {
+    /// Judges by the time of the first token, behind `ahead` tokens of others, whether its context was still cached.
+    /// False if it was not, or may not have been.
+    pub fn was_cached(&mut self, latency: Seconds, ahead: f64, model: Model) -> bool {
         let Some(probe) = &mut self.probe else { return true };
+        let new_tokens = f64::from(self.footprint.own_tokens) - self.expected;
         let missed = MISSED_SHARE * self.expected / model.rate;
         if let Some(delay) = model.delay.filter(|delay| missed > TELLING_DELAYS * delay) {
-            probe.is_hit = latency < delay + tokens / model.rate + missed;
+            probe.is_hit = latency < delay + (ahead + new_tokens) / model.rate + missed;
         }
         probe.is_hit
     }
@@ -117,9 +118,9 @@ impl Loads {
     /// The limit on each cache, as a multiple of its reported size, if sessions are to be kept within it.
     fn protected_limit(&self, now: Seconds) -> Option<f64> {
         let limit = self.sessions.capacity.limit()?;
-        let in_use = self.slots.iter().filter(|load| load.residents.live_tokens() > 0.0).count();
-        let supply = in_use as f64 * self.speed.likely_rate();
-        (self.sessions.uncached_demand(now) > LEAST_DEMAND * supply).then_some(limit)
+        let in_use = (0..self.slots.len()).map(|slot| self.facts(slot, now)).filter(|facts| facts.live_tokens() > 0.0);
+        let supply: f64 = in_use.map(|facts| if facts.saturation() > 0.5 { SATURATED_SUPPLY } else { 1.0 }).sum();
+        (self.sessions.uncached_demand(now) > LEAST_DEMAND * supply * self.speed.likely_rate()).then_some(limit)
     }
 }
 
@@ -144,7 +145,6 @@ impl Fleet {
         let return_rate = loads.sessions.return_rate(footprint.kind);
         let is_guessed = self.live_feeds.load(Ordering::Relaxed) == 0;
         if let Some(home) = home.filter(|home| is_guessed && matched.cached_tokens(*home) < footprint.continued_tokens)
-            && return_rate > MOSTLY
         {
             matched.raise(home, history.tokens.min(prompt.tokens - 1));
         }

@@ -12,7 +12,7 @@ use crate::clock::Seconds;
 const MAX_SESSIONS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 const MAX_KINDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// The weight of one prompt in its kind's rate of return.
-const RETURN_GAIN: f64 = 0.03;
+const RETURN_GAIN: f64 = 0.01;
 const PAUSES_KEPT: usize = 256;
 const PAUSES_PER_ESTIMATE: usize = 16;
 /// A session is waited for this many times as long as this share of pauses last.
@@ -37,7 +37,7 @@ pub struct Sessions {
     pauses: Vec<Seconds>,
     seen_pauses: usize,
     horizon: Option<Seconds>,
-    /// The prompt tokens of recent turns, cached or not, as of `at`. They fade over the horizon.
+    /// The recent turns' own tokens, cached or not, as of `at`. They fade over the horizon.
     recent_tokens: f64,
     at: Seconds,
     pub capacity: Capacity,
@@ -78,7 +78,7 @@ impl Sessions {
         self.horizon
     }
 
-    /// The prompt tokens a second that the pool would have to prefill if it had no caches.
+    /// The prompt tokens a second that the pool would have to prefill if it kept no session's context.
     pub fn uncached_demand(&self, now: Seconds) -> f64 {
         self.horizon.map_or(0.0, |horizon| self.recent_tokens * ((self.at - now).min(0.0) / horizon).exp() / horizon)
     }
@@ -93,7 +93,7 @@ impl Sessions {
         if let Some(Session { history, .. }) = continued {
             self.saw_pause(now - footprint.waited - history.ended);
         }
-        self.recent_tokens = self.uncached_demand(now) * self.horizon.unwrap_or(0.0) + f64::from(footprint.tokens());
+        self.recent_tokens = self.uncached_demand(now) * self.horizon.unwrap_or(0.0) + f64::from(footprint.own_tokens);
         self.at = self.at.max(now);
         session
     }

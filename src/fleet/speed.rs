@@ -6,7 +6,7 @@ use crate::clock::Seconds;
 /// Until something is learned: a mid-sized model on one recent GPU. Nothing is held on its word.
 const ASSUMED_RATE: f64 = 10_000.0;
 /// While no work is seen to wait, targets are taken to be able to do this many times what they are given.
-const HEADROOM: f64 = 2.0;
+const HEADROOM: f64 = 1.5;
 /// A sample's weight after one more.
 const KEPT_PER_SAMPLE: f64 = 0.98;
 
@@ -14,6 +14,8 @@ const KEPT_PER_SAMPLE: f64 = 0.98;
 pub struct Model {
     /// Prompt tokens a second.
     pub rate: f64,
+    /// The rate to try while the engine is saturated, which is never lower.
+    pub probe_rate: f64,
     /// The latency that uses no GPU, or `None` while nothing shows that work has to wait there.
     pub delay: Option<Seconds>,
 }
@@ -62,10 +64,13 @@ impl PoolSpeed {
 
     fn model_of(&self, fit: Option<Fit>) -> Model {
         match fit {
-            Some(Fit { rate: Some(rate), delay }) => Model { rate, delay: Some(delay) },
+            Some(Fit { rate: Some(rate), probe_rate, delay }) => {
+                Model { rate, probe_rate: probe_rate.max(rate), delay: Some(delay) }
+            }
             _ => {
                 let given = self.tokens / self.seconds.max(0.001);
-                Model { rate: ASSUMED_RATE.max(self.proven_rate).max(HEADROOM * given), delay: None }
+                let rate = ASSUMED_RATE.max(self.proven_rate).max(HEADROOM * given);
+                Model { rate, probe_rate: rate, delay: None }
             }
         }
     }
@@ -76,8 +81,13 @@ impl Speed {
         pool.model_of(self.curve.fit().or(pool.curve.fit()))
     }
 
-    pub fn saw_first_token(&mut self, sample: Sample, pool: &mut PoolSpeed) {
-        self.curve.add(sample);
-        pool.curve.add(sample);
+    /// `has_queue` says that the engine keeps requests waiting. Their latency must not then pass for a longer delay.
+    pub fn saw_first_token(&mut self, sample: Sample, has_queue: bool, pool: &mut PoolSpeed, targets: usize) {
+        let known = self.curve.fit().filter(|_| has_queue);
+        self.curve.add(sample, 1);
+        if let Some(known) = known {
+            self.curve.cap_delay(known.delay);
+        }
+        pool.curve.add(sample, targets);
     }
 }

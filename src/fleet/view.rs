@@ -51,7 +51,7 @@ impl Fleet {
             mirrored: load.mirrored,
             outside: load.reported.at.map(|_| load.reported.outside_requests),
             unfetched: load.unfetched,
-            queued_tokens: facts.backlog_tokens(),
+            queued_tokens: facts.queued_tokens(),
             kv_usage: facts.reading().kv_usage,
             live_share: facts.live_tokens() / (load.kv_tokens * loads.sessions.capacity.limit().unwrap_or(1.0)),
             prefill_rate: facts.prefill_rate(),

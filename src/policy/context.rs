@@ -39,6 +39,23 @@ pub struct Conditions {
     /// By slot, the prefill of the requests ahead in the queue that wait for each target.
     pub held_tokens: Option<Arc<Vec<f64>>>,
     pub stated: Option<Arc<StatedFacts>>,
+    pub doubt: Option<Doubt>,
+}
+
+/// The targets whose `queued_tokens` are to count only as far as they are proven.
+#[derive(Clone, Copy)]
+pub enum Doubt {
+    Slot(usize),
+    All,
+}
+
+impl Doubt {
+    pub fn covers(self, slot: usize) -> bool {
+        match self {
+            Self::Slot(doubted) => doubted == slot,
+            Self::All => true,
+        }
+    }
 }
 
 /// The facts that a policy's test case states, by name. They take the place of those that would be read.

@@ -139,13 +139,17 @@ pub static TARGET_FACTS: &[TargetFact] = &[
     Fact::count("waiting", "Requests in its engine's own queue, at the last health check.", |context, targets| {
         load(context, targets, |facts| facts.reading().waiting)
     }),
-    Fact::of_prompts("backlog_tokens", "Prompt tokens that it has still to prefill.", |context, targets| {
-        load(context, targets, |facts| facts.backlog_tokens())
+    Fact::of_prompts("queued_tokens", "Prompt tokens that it has still to prefill.", |context, targets| {
+        context.effects.lock().read_estimate = true;
+        load(context, targets, |facts| match context.conditions.doubt {
+            Some(doubt) if doubt.covers(facts.slot()) => facts.excess_tokens(),
+            _ => facts.queued_tokens(),
+        })
     }),
     Fact::of_prompts(
-        "queued_tokens",
+        "excess_tokens",
         "Those that it is known not to need in order to stay busy.",
-        |context, targets| load(context, targets, |facts| facts.queued_tokens()),
+        |context, targets| load(context, targets, |facts| facts.excess_tokens()),
     ),
     Fact::count(
         "outside_tokens",
@@ -199,6 +203,9 @@ pub static TARGET_FACTS: &[TargetFact] = &[
     }),
     Fact::float("decode_rate", "Output tokens a second for one request, at its recent best.", |context, targets| {
         load(context, targets, |facts| facts.decode_rate())
+    }),
+    Fact::float("saturation", "From 0 to 1: how nearly always it has prefill waiting.", |context, targets| {
+        load(context, targets, |facts| facts.saturation())
     }),
     Fact::count("turn", "This gateway's place among its replicas for it, from 0 to 2.", |context, targets| {
         load(context, targets, |facts| facts.turn().into())

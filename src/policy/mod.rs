@@ -14,7 +14,7 @@ mod script;
 mod shipped;
 mod verdict;
 
-pub use context::{Conditions, PickContext, RoutingRequest, StatedFacts};
+pub use context::{Conditions, Doubt, PickContext, RoutingRequest, StatedFacts};
 pub use facts::{REQUEST_FACTS, TARGET_FACTS};
 pub use script::{Policy, definitions};
 pub use shipped::SHIPPED;

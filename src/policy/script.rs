@@ -35,6 +35,8 @@ pub struct Policy {
     pub follows_sessions: bool,
     /// Whether it tells tenants apart, in which case their order in the queue is its own business.
     pub reads_tenant: bool,
+    /// Whether it uses `excess_tokens`, and so knows what a hold needs.
+    pub reads_excess: bool,
     script: Script,
     outlines: Vec<Outline>,
     /// The hook for each role, in the order of `Role`.
@@ -83,8 +85,10 @@ impl Policy {
         let needs = properties().map(|property| facts::needs(&property.name)).max().unwrap_or(Needs::Nothing);
         let (reads_prompt, follows_sessions) = (needs >= Needs::Prompts, needs == Needs::Sessions);
         let reads_tenant = properties().any(|property| property.name.starts_with("tenant"));
+        let reads_excess = properties().any(|property| property.name == "excess_tokens");
         let hooks = [pick, prefill.or(pick), decode.or(pick)];
-        let policy = Self { name, text, reads_prompt, follows_sessions, reads_tenant, script, outlines, hooks };
+        let policy =
+            Self { name, text, reads_prompt, follows_sessions, reads_tenant, reads_excess, script, outlines, hooks };
 
         if let Some(unused) = params.keys().find(|name| !policy.literals("param").any(|known| known == *name)) {
             let near = suggestion(unused, policy.literals("param"));

@@ -23,6 +23,8 @@ pub struct Effects {
     /// The session to bind to the chosen target.
     pub session: Option<u64>,
     pub choice: Option<Choice>,
+    /// Whether it read `queued_tokens`, which is an estimate.
+    pub read_estimate: bool,
     /// Whether it found that no target has room for the session.
     pub lacks_room: bool,
 }

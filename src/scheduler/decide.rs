@@ -12,7 +12,7 @@ use crate::config::{OnError, Role};
 use crate::engine::plan;
 use crate::error::{Diagnostic, Refusal};
 use crate::fleet::{Claim, Conflict, Seen};
-use crate::policy::{Conditions, Effects, PickContext, Policy, RoutingRequest, Verdict};
+use crate::policy::{Conditions, Doubt, Effects, PickContext, Policy, RoutingRequest, Verdict};
 use crate::request::Kind;
 use crate::request::route::PASSTHROUGH;
 use crate::throttle::throttled;
@@ -97,11 +97,19 @@ impl Pool {
         now: Seconds,
     ) -> Result<Picks, Shortage> {
         let picks = self.ask_each_leg(self.candidates(routing, Fit::Estimated, now)?, routing, conditions, now);
-        // An estimate of the prompt's length alone never refuses a request.
-        if picks.last.verdict == Verdict::NoTarget && self.contexts_differ {
-            return Ok(self.ask_each_leg(self.candidates(routing, Fit::Any, now)?, routing, conditions, now));
+        let PickResult { verdict, effects, .. } = &picks.last;
+        match verdict {
+            // An estimate of the prompt's length alone never refuses a request.
+            Verdict::NoTarget if self.contexts_differ => {
+                Ok(self.ask_each_leg(self.candidates(routing, Fit::Any, now)?, routing, conditions, now))
+            }
+            // An estimate of a target's queue alone never holds one.
+            Verdict::Hold(_) if effects.read_estimate && !self.policy.reads_excess && conditions.doubt.is_none() => {
+                let awaited = effects.best_target().map(|position| Doubt::Slot(self.targets[position as usize].slot));
+                self.consult(routing, &Conditions { doubt: awaited.or(Some(Doubt::All)), ..conditions.clone() }, now)
+            }
+            _ => Ok(picks),
         }
-        Ok(picks)
     }
 
     fn ask_each_leg(&self, legs: Candidates, routing: &RoutingRequest, conditions: &Conditions, now: Seconds) -> Picks {

@@ -40,7 +40,7 @@ impl Pool {
     pub fn explain(&self, routing: &RoutingRequest, now: Seconds) -> Explanation {
         let queue_length = self.state.waiting();
         let held_tokens = self.state.queue.held_tokens().filter(|_| queue_length > 0);
-        let conditions = Conditions { queue_length, held_tokens, stated: None };
+        let conditions = Conditions { queue_length, held_tokens, ..Conditions::default() };
         let (legs, refusal) = match self.consult(routing, &conditions, now) {
             Ok(picks) => (picks.iter().map(PickResult::explain).collect(), None),
             Err(Shortage::NoWorkerYet) => (Vec::new(), Some("It would wait for a worker to come up.".into())),

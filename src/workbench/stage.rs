@@ -84,7 +84,7 @@ impl TargetFacts {
         let outside = self.number("outside_tokens");
         let queued = *numbers.entry("queued_tokens").or_insert(outside);
         ensure!(queued >= outside, "`queued_tokens` includes `outside_tokens`, so it cannot be less");
-        numbers.entry("backlog_tokens").or_insert(queued);
+        numbers.entry("excess_tokens").or_insert(queued);
         numbers.entry("uncached_tokens").or_insert(tokens - self.number("cached_tokens"));
         Ok(numbers)
     }

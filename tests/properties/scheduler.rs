@@ -109,7 +109,7 @@ fn counts_balance_over_any_sequence_of_events() {
         drop((tickets, leases));
         let left = state
             .fleet
-            .column(&pool.targets, now, |facts| facts.requests() + facts.active_tokens() + facts.backlog_tokens());
+            .column(&pool.targets, now, |facts| facts.requests() + facts.active_tokens() + facts.queued_tokens());
         assert!(left.iter().all(|left| *left == 0.0), "{left:?}");
         assert_eq!((state.waiting(), state.fleet.tenant_inflight("tenant")), (0, 0));
     });

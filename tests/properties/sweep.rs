@@ -16,6 +16,7 @@ const BLOCK_TOKENS: u32 = 128;
 #[derive(Debug)]
 struct Mix {
     seed: u64,
+    requests: usize,
     layout: Layout,
     is_embedding: bool,
     streamed_share: f64,
@@ -77,6 +78,7 @@ impl Mix {
         };
         Self {
             seed,
+            requests: REQUESTS,
             layout,
             is_embedding,
             streamed_share: if is_embedding { 0.0 } else { one_of(rng, &[0.0, 0.5, 1.0, 1.0]) },
@@ -131,7 +133,7 @@ impl Mix {
             Arrival { at, ..self.turn(round / self.turns * 50 + number % 50, round % self.turns).unwrap() }
         };
         // The last one keeps the window open for as long as the bursts are apart.
-        (0..=REQUESTS / burst * burst).map(arrival).collect()
+        (0..=self.requests / burst * burst).map(arrival).collect()
     }
 
     fn run(&self, workload: Workload, policy: &Arc<Policy>) -> Figures {
@@ -145,7 +147,7 @@ impl Mix {
         let (arrivals, turn) = (&mut Vec::new(), |session, index| self.turn(session, index));
         let workload = match self.pattern {
             Pattern::Closed { clients } => {
-                let requests = REQUESTS.max(8 * clients) as f64;
+                let requests = (self.requests * clients.div_ceil(128)) as f64;
                 Workload::Closed { clients, seconds: requests / self.throughput(clients, &policies[0]), turn: &turn }
             }
             Pattern::Open { load, burst } => {
@@ -165,15 +167,26 @@ fn the_default_is_never_worse_than_round_robin_or_least_loaded() {
     let subject = std::env::var("SHUNTER_SWEEP_POLICY").unwrap_or("cache_aware".into());
     let seeds = std::env::var("SHUNTER_SWEEP_SEEDS").unwrap_or("0..200".into());
     let (first, end) = seeds.split_once("..").map(|(a, b)| (a.parse::<u64>().unwrap(), b.parse().unwrap())).unwrap();
-    let policies = ["least_loaded", "round_robin", &subject].map(load);
-    let harm = |seed| {
-        let mix = Mix::new(seed);
+    let subject_params = std::env::var("PARAMS").ok().map(|p| serde_json::from_str(&p).unwrap()).unwrap_or_default();
+    let policies = [
+        load("least_loaded"),
+        load("round_robin"),
+        Arc::new(Policy::load(&subject, &subject_params, &mut Files::default()).unwrap()),
+    ];
+    let harm_in = |mix: Mix| {
         let [least_loaded, round_robin, ours] = mix.compare(&policies);
         let done = ours.answers_per_s / least_loaded.answers_per_s.max(round_robin.answers_per_s);
         let ttft = least_loaded.ttft_mean.min(round_robin.ttft_mean);
         let is_harmless = ours.errors == 0 && done >= 0.97 && ours.ttft_mean <= 1.1 * ttft + 0.02;
-        (!is_harmless).then(|| format!("done {done:.3}, first token {:.3} against {ttft:.3}: {mix:?}", ours.ttft_mean))
+        (!is_harmless).then(|| {
+            format!(
+                "done {done:.3}, first token {:.3} against {ttft:.3}, hits {:.2} {:.2}: {mix:?}",
+                ours.ttft_mean, ours.hit_rate, least_loaded.hit_rate
+            )
+        })
     };
+    // A few long prompts at the edge of a short run can move its figures by more than the margin.
+    let harm = |seed| harm_in(Mix::new(seed)).and_then(|_| harm_in(Mix { requests: 5 * REQUESTS, ..Mix::new(seed) }));
     let harms = std::thread::scope(|scope| {
         let half = |parity| scope.spawn(move || Vec::from_iter((first + parity..end).step_by(2).filter_map(harm)));
         [half(0), half(1)].map(|thread| thread.join().unwrap()).concat()

@@ -124,8 +124,9 @@ impl Round {
             self.was_held = false;
             let Some(waiter) = line.waiters.get_mut(&id) else { continue };
             waiter.asked_in = self.pass.number;
-            if let Some(hold) = waiter.last_hold.filter(|_| !self.pass.is_at_front())
-                && hold.still_stands(self.generation, self.has_free_target(pool, now), &pool.state.fleet, now)
+            let depth = self.pass.depth().unwrap_or(usize::MAX);
+            if let Some(hold) = waiter.last_hold.filter(|_| depth > 0)
+                && hold.still_stands(self.generation, depth, self.has_free_target(pool, now), &pool.state.fleet, now)
             {
                 self.note_hold(hold);
                 continue;
@@ -137,8 +138,11 @@ impl Round {
     fn ask(&mut self, pool: &Pool, Due { id, routing, deferrals }: Due, now: Seconds) {
         let state = &pool.state;
         let releases = self.releases.filter(|_| self.has_held && deferrals < MAX_DEFERRALS);
-        let conditions =
-            Conditions { queue_length: state.waiting(), held_tokens: Some(self.held_tokens.clone()), stated: None };
+        let conditions = Conditions {
+            queue_length: state.waiting(),
+            held_tokens: Some(self.held_tokens.clone()),
+            ..Conditions::default()
+        };
         let decision = pool.decide_since(releases, &routing, &conditions, now);
         drop(conditions);
         match decision {
@@ -180,7 +184,7 @@ impl Round {
 
     fn has_free_target(&mut self, pool: &Pool, now: Seconds) -> bool {
         *self.has_free_target.get_or_insert_with(|| {
-            let queued = pool.state.fleet.column(&pool.targets, now, |facts| facts.queued_tokens());
+            let queued = pool.state.fleet.column(&pool.targets, now, |facts| facts.excess_tokens());
             queued.iter().any(|queued| *queued <= BACKLOGGED_TOKENS)
         })
     }
@@ -201,7 +205,7 @@ impl Round {
             return Wake::OnChange;
         }
         let until_free =
-            state.fleet.column(&pool.targets, now, |facts| match facts.queued_tokens() - BACKLOGGED_TOKENS {
+            state.fleet.column(&pool.targets, now, |facts| match facts.excess_tokens() - BACKLOGGED_TOKENS {
                 excess if excess > 0.0 => excess / facts.prefill_rate(),
                 _ => Seconds::INFINITY,
             });

@@ -8,6 +8,8 @@ pub const BACKLOGGED_TOKENS: f64 = 256.0;
 /// A script may read the clock, so a waiter is also asked whenever its wait has grown by this share, or by this long.
 const WAIT_GROWTH: f64 = 0.125;
 const MAX_INTERVAL: Seconds = 1.0;
+/// So many at the front of a lane are asked whenever a target is free, since they may prefer it to the one that they await.
+const NEAR_FRONT: usize = 8;
 
 /// What a waiter was last held for.
 #[derive(Clone, Copy)]
@@ -36,8 +38,16 @@ impl Awaited {
 
 impl LastHold {
     /// While every target is backlogged, a change in one frees nobody.
-    pub fn still_stands(&self, generation: u64, has_free_target: bool, fleet: &Fleet, now: Seconds) -> bool {
-        let is_unchanged = |awaited: Awaited| fleet.read(awaited.slot, now, state) == awaited.state;
+    pub fn still_stands(
+        &self,
+        generation: u64,
+        depth: usize,
+        has_free_target: bool,
+        fleet: &Fleet,
+        now: Seconds,
+    ) -> bool {
+        let is_unchanged =
+            |awaited: Awaited| depth >= NEAR_FRONT && fleet.read(awaited.slot, now, state) == awaited.state;
         generation == self.generation
             && now < self.ask_again_at
             && (!has_free_target || self.awaited.is_none_or(is_unchanged))
@@ -50,5 +60,5 @@ pub fn interval(waited: Seconds, at_least: Seconds) -> Seconds {
 }
 
 fn state(facts: Facts) -> (u64, bool) {
-    (facts.version(), facts.queued_tokens() > BACKLOGGED_TOKENS)
+    (facts.version(), facts.excess_tokens() > BACKLOGGED_TOKENS)
 }

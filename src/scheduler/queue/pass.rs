@@ -71,9 +71,9 @@ impl Pass {
             .or_else(|| self.newcomers.get_or_insert_with(|| std::mem::take(&mut line.fresh)).pop_front())
     }
 
-    /// Whether the waiter that `next` gave has nobody ahead of it in its lane.
-    pub fn is_at_front(&self) -> bool {
-        self.asked.as_ref().is_some_and(|(_, front)| front.holds == 0)
+    /// How many of its lane have been held ahead of the waiter that `next` gave, if that came in its order.
+    pub fn depth(&self) -> Option<usize> {
+        self.asked.as_ref().map(|(_, front)| front.holds)
     }
 
     fn next_in_order(&mut self, line: &Line, was_held: bool) -> Option<u64> {
