@@ -3,7 +3,7 @@
 
 const PROBES_PER_ESTIMATE: usize = 24;
 /// While contexts near the limit are found cached, it rises by this factor with each estimate.
-const GROWTH: f64 = 1.01;
+const GROWTH: f64 = 1.005;
 const NEAR: f64 = 0.8;
 /// A limit is set this far below the shallowest miss, and falls by this much if everything missed.
 const MARGIN: f64 = 0.97;

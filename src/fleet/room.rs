@@ -16,10 +16,10 @@ use crate::request::Prompt;
 
 /// The part of a cache that new sessions may fill. The rest is for those in it to grow into.
 const FILL: f64 = 0.95;
-/// Caches are worth keeping anyone out for only if the fleet serves more than it could without them. One that is saturated
-/// is asked for more than it serves, so there this share of its rate is enough.
-const SATURATED_SUPPLY: f64 = 0.75;
-const LEAST_DEMAND: f64 = 1.0;
+/// Caches are worth keeping anyone out for only if the fleet serves about as much as it could without them: this share of
+/// each target's prefill rate. A saturated target is asked for more than it serves, so less will do there.
+const LEAST_DEMAND: f64 = 0.8;
+const LEAST_SATURATED_DEMAND: f64 = 0.55;
 /// A turn has missed if this share of its own context had to be computed again.
 const MISSED_SHARE: f64 = 0.3;
 /// A first token tells a miss from a hit only if the miss would take this many times the delay.
@@ -119,8 +119,8 @@ impl Loads {
     fn protected_limit(&self, now: Seconds) -> Option<f64> {
         let limit = self.sessions.capacity.limit()?;
         let in_use = (0..self.slots.len()).map(|slot| self.facts(slot, now)).filter(|facts| facts.live_tokens() > 0.0);
-        let supply: f64 = in_use.map(|facts| if facts.saturation() > 0.5 { SATURATED_SUPPLY } else { 1.0 }).sum();
-        (self.sessions.uncached_demand(now) > LEAST_DEMAND * supply * self.speed.likely_rate()).then_some(limit)
+        let least = in_use.map(|facts| if facts.saturation() > 0.5 { LEAST_SATURATED_DEMAND } else { LEAST_DEMAND });
+        (self.sessions.uncached_demand(now) > least.sum::<f64>() * self.speed.likely_rate()).then_some(limit)
     }
 }
 

@@ -16,8 +16,8 @@ const RETURN_GAIN: f64 = 0.01;
 const PAUSES_KEPT: usize = 256;
 const PAUSES_PER_ESTIMATE: usize = 16;
 /// A session is waited for this many times as long as this share of pauses last.
-const PATIENCE: f64 = 1.1;
-const USUAL_PAUSES: f64 = 0.9;
+const HORIZON_MARGIN: f64 = 1.2;
+const USUAL_PAUSES: f64 = 0.95;
 
 /// A session between two turns.
 #[derive(Clone, Copy)]
@@ -114,7 +114,7 @@ impl Sessions {
         if self.seen_pauses.is_multiple_of(PAUSES_PER_ESTIMATE) {
             let mut pauses = self.pauses.clone();
             let rank = (USUAL_PAUSES * pauses.len() as f64) as usize;
-            self.horizon = Some((PATIENCE * *pauses.select_nth_unstable_by(rank, f64::total_cmp).1).max(0.001));
+            self.horizon = Some((HORIZON_MARGIN * *pauses.select_nth_unstable_by(rank, f64::total_cmp).1).max(0.001));
         }
     }
 }
