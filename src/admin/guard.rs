@@ -1,4 +1,4 @@
-//! Who may use the admin listener.
+//! Who may use the admin listener, and who may make a trainer's calls on the client listener.
 
 use std::net::IpAddr;
 
@@ -7,11 +7,12 @@ use http::uri::Authority;
 use http::{HeaderMap, StatusCode};
 use subtle::ConstantTimeEq;
 
+use super::trainer::Caller;
+use crate::control::Settings;
 use crate::error::Refusal;
-use crate::pipeline::bearer;
+use crate::pipeline::{Client, bearer};
 
 pub fn check(headers: &HeaderMap, token: Option<&str>) -> Result<(), Refusal> {
-    let forbidden = |message| Err(Refusal::new(StatusCode::FORBIDDEN, "forbidden", message));
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host = text(HOST.as_str());
     let is_foreign_origin =
@@ -30,6 +31,29 @@ pub fn check(headers: &HeaderMap, token: Option<&str>) -> Result<(), Refusal> {
         None if host.is_none_or(is_literal_or_localhost) => Ok(()),
         None => forbidden("With no token, the admin listener answers only to an IP address or `localhost`."),
     }
+}
+
+/// Trainers send no key, so the address of their connection vouches for them.
+pub fn check_trainer(headers: &HeaderMap, address: Option<IpAddr>, settings: &Settings) -> Result<Caller, Refusal> {
+    let has_any = |names: &[&str]| names.iter().any(|name| headers.contains_key(*name));
+    let is_listed = |caller: &Caller| settings.config.pools.values().any(|pool| caller.may_control(pool));
+    let Some(caller) = address.map(Caller::Trainer).filter(is_listed) else {
+        return forbidden("This address is not among any pool's `trainers`.");
+    };
+    // A browser or a proxy on a trainer's host would lend that address to others.
+    if has_any(&["origin", "sec-fetch-site"]) {
+        return forbidden("A web page cannot make a trainer's calls.");
+    }
+    if has_any(&["forwarded", "x-forwarded-for", "x-real-ip", "via"]) {
+        return forbidden("A trainer's calls cannot come through a proxy.");
+    }
+    let mut client = Client::unknown();
+    client.authenticate(headers, settings)?;
+    if client.is_trusted() { Ok(caller) } else { forbidden("A trainer's calls need a trusted key.") }
+}
+
+fn forbidden<T>(message: &str) -> Result<T, Refusal> {
+    Err(Refusal::new(StatusCode::FORBIDDEN, "forbidden", message))
 }
 
 fn is_literal_or_localhost(host: &str) -> bool {

@@ -1,11 +1,12 @@
 //! The admin listener: metrics, status, explanations and the live page.
 
 mod explain;
-mod guard;
+pub mod guard;
 mod live;
 mod metrics;
 mod page;
 pub mod status;
+pub mod trainer;
 mod workers;
 
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use http::{Method, Response};
+use http::{Method, Response, StatusCode};
 use pingora::apps::http_app::ServeHttp;
 use pingora::apps::{HttpServerApp, ReusedHttpStream};
 use pingora::protocols::http::ServerSession;
@@ -23,7 +24,8 @@ use serde::Serialize;
 use self::explain::explain;
 use self::live::Live;
 use self::status::Status;
-use crate::control::Gateway;
+use self::trainer::Caller;
+use crate::control::{Gateway, is_trainer_route};
 use crate::error::Refusal;
 use crate::pipeline::check_size;
 
@@ -42,14 +44,14 @@ impl Admin {
         Timed(Self { gateway: gateway.clone() }.into())
     }
 
-    async fn answer(&self, session: &mut ServerSession) -> Result<Content, Refusal> {
+    async fn answer(&self, session: &mut ServerSession) -> Result<(StatusCode, Content), Refusal> {
         let (gateway, snapshot) = (self.gateway.clone(), self.gateway.snapshot.load_full());
         let head = session.req_header();
         if let Some(file) = page::file(head.uri.path()).filter(|_| head.method == Method::GET) {
-            return Ok(file);
+            return Ok((StatusCode::OK, file));
         }
         guard::check(&head.headers, snapshot.settings.admin_token.as_deref())?;
-        match (&head.method, head.uri.path()) {
+        let content = match (&head.method, head.uri.path()) {
             (&Method::GET, "/metrics") => {
                 aside(move || Ok((prometheus::TEXT_FORMAT, metrics::render(&gateway, &snapshot)))).await
             }
@@ -59,12 +61,14 @@ impl Admin {
                 let (body, head) = (self.read_body(session).await?, session.req_header().as_owned_parts());
                 aside(move || Ok(json(&explain(&snapshot, head, body)?))).await
             }
-            (_, path) if workers::is_route(path) => {
+            (_, path) if is_trainer_route(path) => {
                 let body = self.read_body(session).await?;
-                Ok(json(&workers::answer(&gateway, session.req_header(), &body).await?))
+                let (status, answer) = trainer::answer(&gateway, Caller::Admin, session.req_header(), &body).await?;
+                return Ok((status, json(&answer)));
             }
             _ => Err(Refusal::not_found("unknown_route", "Try GET /, GET /status, GET /metrics or POST /explain.")),
-        }
+        };
+        Ok((StatusCode::OK, content?))
     }
 
     async fn read_body(&self, session: &mut ServerSession) -> Result<Vec<u8>, Refusal> {
@@ -86,7 +90,7 @@ impl ServeHttp for Admin {
     async fn response(&self, session: &mut ServerSession) -> Response<Vec<u8>> {
         session.set_write_timeout(Some(Duration::from_secs(60)));
         let (status, (content_type, body)) = match self.answer(session).await {
-            Ok(content) => (workers::success(session.req_header()), content),
+            Ok(answer) => answer,
             Err(refusal) => (refusal.status, ("application/json", refusal.to_json().into())),
         };
         let response =

@@ -32,44 +32,28 @@ struct Fields {
     drain: Option<bool>,
 }
 
-pub fn is_route(path: &str) -> bool {
-    path == "/workers" || path.starts_with("/workers/")
-}
-
-/// The router answers 202 to a change.
-pub fn success(head: &Parts) -> StatusCode {
-    if is_route(head.uri.path()) && head.method != Method::GET { StatusCode::ACCEPTED } else { StatusCode::OK }
-}
-
-/// `?pool=` narrows any call to one pool.
-pub async fn answer(gateway: &Gateway, Parts { method, uri, .. }: &Parts, body: &[u8]) -> Result<Value, Refusal> {
-    let snapshot = gateway.snapshot.load_full();
-    let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    let named = query.find(|(key, _)| key == "pool").map(|(_, name)| name);
-    let is_open = |name: &str| {
-        snapshot.settings.config.pools[name].registration && named.as_ref().is_none_or(|named| named == name)
-    };
-    let pools: Vec<_> = snapshot.pools.iter().map(|served| &**served).filter(|it| is_open(&it.pool.name)).collect();
-    if pools.is_empty() {
-        let which = named.map(|name| format!(" named `{}`", excerpt(&name))).unwrap_or_default();
-        return Err(Refusal::not_found("registration_off", format!("No pool{which} has `registration = true`.")));
-    }
-
+/// Serves a call for `pools`, which all take registrations.
+pub async fn answer(
+    gateway: &Gateway,
+    pools: &[&ServedPool],
+    Parts { method, uri, .. }: &Parts,
+    body: &[u8],
+) -> Result<Value, Refusal> {
     let id = uri.path().strip_prefix("/workers/").filter(|id| !id.is_empty());
     let (pool, url) = match (method, id) {
-        (&Method::GET, None) => return Ok(list(&pools)),
-        (&Method::GET, Some(id)) => return find(&pools, id).map(|(served, worker)| describe(served, worker)),
+        (&Method::GET, None) => return Ok(list(pools)),
+        (&Method::GET, Some(id)) => return find(pools, id).map(|(served, worker)| describe(served, worker)),
         (&Method::POST, None) => {
             let fields = Fields::parse(body)?;
             let url = fields.url.clone().ok_or_else(|| Refusal::invalid("A worker needs a `url`."))?;
-            let served = choose(&pools, fields.model_id.as_deref())?;
+            let served = choose(pools, fields.model_id.as_deref())?;
             let worker = fields.apply(WorkerConfig::new(url.clone(), None), served)?;
             gateway.registry.put(&served.pool.name, worker).await?;
             log::info!("pool {}: {url} is registered", served.pool.name);
             (&served.pool.name, url)
         }
         (&Method::PUT | &Method::PATCH | &Method::DELETE, Some(id)) => {
-            let (served, worker) = find(&pools, id)?;
+            let (served, worker) = find(pools, id)?;
             let (pool, url) = (&served.pool.name, worker.config.url.clone());
             let registered = gateway.registry.get(pool, &url).ok_or_else(|| {
                 let message = format!("{url} comes from the config file or from discovery, so change it there.");

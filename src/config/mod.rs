@@ -48,6 +48,15 @@ pub struct Config {
     pub kubernetes: Kubernetes,
 }
 
+impl Config {
+    /// Whether any two tenants must not share a cache.
+    pub fn separates_caches(&self) -> bool {
+        let mut groups = self.tenants.values().map(|tenant| &tenant.cache_group);
+        let first = groups.next();
+        groups.any(|group| group.is_none() || Some(group) != first)
+    }
+}
+
 /// The only table that needs a restart.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

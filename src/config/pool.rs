@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::discovery::Pods;
 use super::kinds::{Connector, Engine, Role};
 use super::secret::Secret;
-use super::values::{Period, WorkerUrl, any_case, weight};
+use super::values::{Network, Period, WorkerUrl, any_case, weight};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -44,6 +44,8 @@ pub struct PoolConfig {
     pub kubernetes: Vec<Pods>,
     /// Lets `/workers` on the admin listener add and remove workers.
     pub registration: bool,
+    /// The hosts that may call `/workers`, and flush, pause or abort the pool's workers, on the client listener.
+    pub trainers: Vec<Network>,
     /// A stream whose worker dies goes on at another.
     pub resume: bool,
     /// How long a request waits while no worker is up. If omitted, requests wait only in the 30 s after the last one went.
@@ -68,6 +70,7 @@ impl Default for PoolConfig {
             dns: Vec::new(),
             kubernetes: Vec::new(),
             registration: false,
+            trainers: Vec::new(),
             resume: false,
             wait_for_worker: None,
         }

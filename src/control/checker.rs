@@ -205,7 +205,7 @@ impl Checker {
     async fn describe(&mut self, check: &Check, report: &mut Report) -> Result<(), ProbeError> {
         // A worker that keeps limiting our questions serves with what it does tell.
         let prober = check.prober.lenient(self.consecutive_429s >= check.rules.down_after.get());
-        let list = ModelList::fetch(&prober).await?;
+        let list = prober.find_models().await?;
         // The gateway lists models like any engine, so only its address gives it away.
         if self.described.is_none() && check.prober.addresses().await.iter().any(|it| is_own(*it, check.listen)) {
             return Err(ProbeError::WrongServer("it is this gateway itself".into()));

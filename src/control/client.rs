@@ -38,6 +38,7 @@ impl<'a> ControlRequest<'a> {
         Self { token, ..self }
     }
 
+    /// Sets a body of JSON.
     pub fn body(self, body: &'a [u8]) -> Self {
         Self { body, ..self }
     }
@@ -47,6 +48,9 @@ impl<'a> ControlRequest<'a> {
         let mut head = endpoint.head(self.method.as_str(), &self.target);
         if let Some(token) = self.token {
             head.extend(format!("authorization: Bearer {token}\r\n").bytes());
+        }
+        if !self.body.is_empty() {
+            head.extend(b"content-type: application/json\r\n");
         }
         if self.method != Method::GET {
             head.extend(format!("content-length: {}\r\n", self.body.len()).bytes());

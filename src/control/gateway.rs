@@ -89,7 +89,7 @@ impl Gateway {
         _ = tokio::time::timeout(FIRST_PROBES, all_known).await;
     }
 
-    async fn wait_until(&self, holds: impl Fn(&Snapshot) -> bool) {
+    pub(super) async fn wait_until(&self, holds: impl Fn(&Snapshot) -> bool) {
         loop {
             let published = self.published.notified();
             if holds(&self.snapshot.load()) {

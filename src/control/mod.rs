@@ -3,6 +3,7 @@
 //! `watch` notices an edit, `source` loads it, and `publisher` makes the next `snapshot` of it. The publisher also
 //! takes workers from `discovery` and the `registry`, and what each is and how it fares from its `monitor`.
 
+mod broadcast;
 mod checker;
 mod client;
 mod discovery;
@@ -32,6 +33,7 @@ use anyhow::Result;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinHandle;
 
+pub use broadcast::{broadcast, is_trainer_route};
 pub use client::ControlRequest;
 pub use gateway::{Gateway, Reloads};
 pub use settings::{ADMIN_TOKEN_VARIABLE, Settings, Tenant};

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
@@ -14,6 +15,7 @@ use super::client::ControlRequest;
 use super::snapshot::ServedPool;
 use crate::clock::{self, Seconds};
 use crate::config::WorkerUrl;
+use crate::engine::openai::models::{BARE_PATH, ModelList};
 use crate::engine::pages::{Page, Pages, ProbeError};
 use crate::upstream::{self, Dialer, Endpoint};
 
@@ -70,6 +72,24 @@ impl Prober {
         match timeout(self.dialer.timeout, lookup).await {
             Ok(Ok(addresses)) => addresses.collect(),
             _ => Vec::new(),
+        }
+    }
+
+    /// Fetches the worker's models, and learns from where they are whether its URL's path stands in for `/v1`.
+    pub async fn find_models(&self) -> Result<ModelList, ProbeError> {
+        let list = ModelList::fetch(self).await?;
+        if list.page.status != StatusCode::NOT_FOUND || self.endpoint.url.prefix().is_empty() {
+            return Ok(list);
+        }
+        if self.endpoint.replaces_v1.swap(false, Ordering::Relaxed) {
+            return ModelList::fetch(self).await;
+        }
+        match ModelList::fetch_from(self, BARE_PATH).await {
+            Ok(bare) if bare.cards.is_some() || bare.is_withheld() => {
+                self.endpoint.replaces_v1.store(true, Ordering::Relaxed);
+                Ok(bare)
+            }
+            _ => Ok(list),
         }
     }
 

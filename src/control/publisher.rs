@@ -138,6 +138,7 @@ impl Publisher {
             models: snapshot::models(&pool, &stated.models, former),
             key: self.settings.worker_keys.get(name).cloned(),
             dialer: Dialer { authorities: self.settings.worker_ca.clone(), timeout: config.timeouts.connect.0 },
+            first_byte: config.timeouts.first_byte,
             metrics: former.map_or_else(|| PoolMetrics::new(name).into(), |former| former.metrics.clone()),
             retries: former.map(|former| former.retries.clone()).unwrap_or_default(),
             discovery_errors: discovery.problems(),

@@ -47,6 +47,8 @@ pub struct Tenant {
     /// The bytes of its bodies in memory, which likewise do.
     pub buffered: Arc<AtomicUsize>,
     pub cache_salt: Arc<str>,
+    /// Whether some other tenant has another salt.
+    pub needs_salt: bool,
 }
 
 impl Settings {
@@ -127,6 +129,7 @@ fn tenants(
             "every client key is gone, which would let anyone in; that takes a restart",
         ));
     }
+    let needs_salt = config.separates_caches();
     let mut by_key = HashMap::new();
     for (name, stated) in &config.tenants {
         let config_error = |error| ConfigError::new(&["tenants", name, "keys"], error);
@@ -138,6 +141,7 @@ fn tenants(
             open: former.map(|former| former.open.clone()).unwrap_or_default(),
             buffered: former.map(|former| former.buffered.clone()).unwrap_or_default(),
             cache_salt: salt::of_tenant(name, stated.cache_group.as_deref()),
+            needs_salt,
         };
         let (tenant, keys) = (Arc::new(tenant), stated.keys.read(files).map_err(config_error)?);
         if keys.is_empty() {

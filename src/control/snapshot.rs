@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::retry_budget::RetryBudget;
 use super::settings::Settings;
+use crate::config::Period;
 use crate::error::{Refusal, excerpt};
 use crate::fleet::Worker;
 use crate::observe::PoolMetrics;
@@ -28,6 +29,8 @@ pub struct ServedPool {
     pub models: BTreeMap<String, Value>,
     pub key: Option<Arc<str>>,
     pub dialer: Dialer,
+    /// `timeouts.first_byte`, for a prefill leg that goes on after its attempt.
+    pub first_byte: Period,
     pub metrics: Arc<PoolMetrics>,
     pub retries: Arc<RetryBudget>,
     /// What is wrong with its DNS names and pods.
@@ -55,7 +58,17 @@ impl ServedPool {
     pub fn around(&self, pool: Arc<Pool>) -> Self {
         let (metrics, retries, dialer) = (self.metrics.clone(), self.retries.clone(), self.dialer.clone());
         let (models, discovery_errors) = Default::default();
-        Self { pool, models, key: None, dialer, metrics, retries, discovery_errors, is_discovering: false }
+        Self {
+            pool,
+            models,
+            key: None,
+            dialer,
+            first_byte: self.first_byte,
+            metrics,
+            retries,
+            discovery_errors,
+            is_discovering: false,
+        }
     }
 }
 

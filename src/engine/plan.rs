@@ -1,11 +1,11 @@
 //! Each engine's protocol, as a plan: the legs of an exchange and the edits that each leg's request needs.
 
-use super::{sanitize, sglang, vllm};
+use super::{sanitize, sglang, shortfalls, vllm};
 use crate::config::{Connector, Engine};
 use crate::error::Refusal;
 use crate::fleet::Target;
 use crate::json::{Edits, Value};
-use crate::request::{Kind, Request};
+use crate::request::{Kind, Request, agents, salt};
 
 #[derive(Clone)]
 pub struct Leg {
@@ -36,6 +36,7 @@ impl Plan {
         main: &Target,
     ) -> Result<Self, Refusal> {
         let shared = sanitize::nested_edits(request, trusted)?;
+        shortfalls::check(request, connector, prefill, main)?;
         let Some(target) = prefill else {
             return Ok(Self { prefill: None, main: Leg::new(request, main, shared), order: Order::Together });
         };
@@ -77,7 +78,18 @@ impl Leg {
             && takes_salt(target.worker.engine, request)
         {
             let field = target.worker.capabilities.route(request.route.path).and_then(|route| route.salt_field);
-            leg.edits.set(field.unwrap_or("cache_salt"), salt);
+            let field = field.unwrap_or("cache_salt");
+            // The salt has taken in the client's `cache_salt`. What the client has in any other field must count too.
+            match request.body.get(field).filter(|_| field != "cache_salt") {
+                Some(own) => leg.edits.set(field, salt::derive(salt, own.text())),
+                None => leg.edits.set(field, salt),
+            }
+        }
+        if request.route.prompt.contains(&"system")
+            && drops_billing_line(target.worker.engine)
+            && let Some(system) = agents::system_without_billing(&request.body)
+        {
+            leg.edits.set_text("system", &system);
         }
         leg
     }
@@ -85,6 +97,15 @@ impl Leg {
     /// The leg of a request whose body cannot be edited, so that only the header can name the rank.
     pub fn unread(request: &Request, target: &Target) -> Self {
         Self { edits: Edits::default(), rank_header: target.rank_for_worker(request.rank.is_some()) }
+    }
+}
+
+/// Whether Claude Code's billing line, which would spoil the cache of all that follows it, is kept from the engine.
+fn drops_billing_line(engine: Engine) -> bool {
+    match engine {
+        Engine::Sglang | Engine::Vllm => true,
+        // It may lead to Anthropic's own API, which reads the line.
+        Engine::Openai => false,
     }
 }
 
@@ -135,6 +156,16 @@ fn echoes_logprobs(request: &Request) -> bool {
     request.route.kind == Kind::Completion
         && request.body.get("echo").is_some_and(Value::is_true)
         && request.body.get("logprobs").and_then(Value::as_number).is_some_and(|count| count > 0.0)
+}
+
+/// Whether a decode worker keeps a request's blocks until prefill has sent the cache, even if its client has left.
+pub fn decode_outwaits_client(engine: Engine, connector: Connector) -> bool {
+    (engine, connector) == (Engine::Vllm, Connector::Mooncake)
+}
+
+/// Whether a decode worker reports the cache that it was sent as a hit, so that only prefill's figure is true.
+pub fn decode_overstates_hits(engine: Engine, connector: Connector) -> bool {
+    (engine, connector) == (Engine::Vllm, Connector::Mooncake)
 }
 
 /// Whether a decode worker computes the prompt itself when it gets no cache.

@@ -1,15 +1,27 @@
 //! What each engine's replies say beyond their status.
 
+use bytes::Bytes;
 use memchr::memmem;
 
 use super::{openai, sglang, vllm};
 use crate::config::Engine;
 use crate::error::Refusal;
 
+/// The code of a prefill failure that somebody has asked for, as by `/abort_request`.
+pub const PREFILL_ABORTED: &str = "prefill_aborted";
+
 /// The failure that a prefill reply with a good status reports in its body, if any.
 pub fn prefill_failure(engine: Engine, reply: &[u8]) -> Option<Refusal> {
     match engine {
         Engine::Sglang => sglang::reply::failure_within(reply),
+        Engine::Vllm | Engine::Openai => None,
+    }
+}
+
+/// The start of a stream with the code 400 added, if it reports a client's mistake with no code.
+pub fn code_mistake(engine: Engine, stream: &[u8]) -> Option<Bytes> {
+    match engine {
+        Engine::Sglang => sglang::reply::code_mistake(stream),
         Engine::Vllm | Engine::Openai => None,
     }
 }

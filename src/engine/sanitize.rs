@@ -4,7 +4,8 @@
 use http::HeaderName;
 
 use crate::error::Refusal;
-use crate::json::{Edits, MAX_FIELDS};
+use crate::json::{Edits, MAX_FIELDS, Object};
+use crate::request::route::TOKENS;
 use crate::request::{RANK_HEADER, Request};
 
 pub fn strips_field(name: &[u8], trusted: bool) -> bool {
@@ -13,7 +14,6 @@ pub fn strips_field(name: &[u8], trusted: bool) -> bool {
         | b"data_parallel_rank"
         | b"disagg_prefill_dp_rank"
         | b"decode_tp_size"
-        | b"rid"
         | b"http_worker_ipc"
         | b"encoder_urls"
         | b"encoder_handoff"
@@ -23,6 +23,7 @@ pub fn strips_field(name: &[u8], trusted: bool) -> bool {
         | b"lora_id"
         | b"received_time" => true,
         b"priority"
+        | b"rid"
         | b"session_id"
         | b"session_params"
         | b"custom_logit_processor"
@@ -59,7 +60,10 @@ pub fn strips_header(name: &HeaderName, trusted: bool) -> bool {
 }
 
 /// vLLM reads its transfer parameters from inside `vllm_xargs` too, and SGLang `custom_params` from `sampling_params`.
-pub(super) fn nested_edits(Request { body, sampling, .. }: &Request, trusted: bool) -> Result<Edits, Refusal> {
+pub(super) fn nested_edits(Request { route, body, sampling, .. }: &Request, trusted: bool) -> Result<Edits, Refusal> {
+    if *route == TOKENS {
+        check_extra_args(body, trusted)?;
+    }
     if sampling.has_custom_params && !trusted {
         return Err(Refusal::invalid("`custom_params` within `sampling_params` needs a trusted key."));
     }
@@ -70,6 +74,20 @@ pub(super) fn nested_edits(Request { body, sampling, .. }: &Request, trusted: bo
         edits.set_text("vllm_xargs", &Edits::default().apply(&arguments, is_transfer_field).concat());
     }
     Ok(edits)
+}
+
+/// `sampling_params.extra_args` is what `vllm_xargs` is on the other routes.
+fn check_extra_args(body: &Object, trusted: bool) -> Result<(), Refusal> {
+    let Some(params) = body.get("sampling_params") else { return Ok(()) };
+    let params = body.nested(params).ok_or_else(|| Refusal::invalid("`sampling_params` must be an object."))?;
+    let Some(arguments) = params.get("extra_args") else { return Ok(()) };
+    if !trusted {
+        return Err(Refusal::invalid("`extra_args` within `sampling_params` needs a trusted key."));
+    }
+    match params.nested(arguments) {
+        Some(arguments) if !arguments.fields().any(|(name, _)| is_transfer_field(name)) => Ok(()),
+        _ => Err(Refusal::invalid("`extra_args` must be an object with no transfer parameters.")),
+    }
 }
 
 /// These name hosts for the engine to dial.

@@ -17,6 +17,7 @@ use super::template::Template;
 use crate::config::{CacheEvents, Files};
 use crate::engine;
 use crate::engine::event::{ChatStyle, key};
+use crate::request::route::{CHAT_BATCH, TOKENS};
 use crate::request::{Kind, Prompt, Request};
 
 /// A larger body would hold a thread for too long, and is hashed as text.
@@ -87,11 +88,18 @@ impl Tokenizer {
 
     fn ids(&self, request: &Request, style: ChatStyle) -> Option<Vec<u32>> {
         let body = &request.body;
-        if ["image_data", "video_data", "audio_data"].iter().any(|media| body.get(media).is_some()) {
+        if ["image_data", "video_data", "audio_data", "content_parts", "features"]
+            .iter()
+            .any(|media| body.get(media).is_some())
+        {
             return None;
         }
         let is_chat = request.route.kind == Kind::Chat;
-        let given = if request.route.kind == Kind::Completion { body.get("prompt") } else { body.get("input_ids") };
+        let given = match request.route.kind {
+            _ if request.route == TOKENS => body.get("token_ids"),
+            Kind::Completion => body.get("prompt"),
+            _ => body.get("input_ids"),
+        };
         let text = match given.or_else(|| body.get("text").filter(|_| !is_chat)) {
             Some(prompt) if prompt.inside_array().is_some() => return serde_json::from_slice(prompt.text()).ok(),
             Some(prompt) => prompt.as_str()?,
@@ -108,6 +116,7 @@ impl Tokenizer {
 
 fn is_readable(request: &Request) -> bool {
     matches!(request.route.kind, Kind::Chat | Kind::Completion | Kind::Generate)
+        && request.route != CHAT_BATCH
         && request.body.text().len() <= MAX_BODY
 }
 

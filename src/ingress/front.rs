@@ -35,7 +35,8 @@ pub struct Front {
 impl Front {
     pub fn new(gateway: &Arc<Gateway>, http2: &TaskTracker) -> Self {
         let conf = Arc::new(ServerConf { max_retries: 1, ..ServerConf::default() });
-        let proxy = http_proxy(&conf, Proxy(Pipeline::new(gateway.clone()))).into();
+        let proxy =
+            http_proxy(&conf, Proxy { pipeline: Pipeline::new(gateway.clone()), gateway: gateway.clone() }).into();
         Self { gateway: gateway.clone(), proxy, http2: http2.clone() }
     }
 }

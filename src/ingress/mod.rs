@@ -6,5 +6,6 @@ mod front;
 mod lent;
 mod phases;
 mod session;
+mod trainer;
 
 pub use front::Front;

@@ -10,12 +10,16 @@ use pingora::upstreams::peer::HttpPeer;
 use pingora::{Error, ErrorSource, ErrorType, Result};
 use pingora_proxy::{FailToProxy, ProxyHttp, Session};
 
-use super::deadline;
 use super::session::{self, ClientSession};
+use super::{deadline, trainer};
+use crate::control::Gateway;
 use crate::pipeline::{self, Cause, Downstream, Exchange, Passthrough, Pipeline, Purpose, Stop};
 use crate::upstream;
 
-pub struct Proxy(pub Arc<Pipeline>);
+pub struct Proxy {
+    pub pipeline: Arc<Pipeline>,
+    pub gateway: Arc<Gateway>,
+}
 
 /// What Pingora carries from phase to phase.
 pub struct Carried {
@@ -31,7 +35,7 @@ impl ProxyHttp for Proxy {
     type CTX = Carried;
 
     fn new_ctx(&self) -> Carried {
-        Carried { exchange: self.0.begin(), purpose: Purpose::default(), stop: None, passthrough: None }
+        Carried { exchange: self.pipeline.begin(), purpose: Purpose::default(), stop: None, passthrough: None }
     }
 
     /// None, not even the idle compression module that every request would otherwise set up.
@@ -39,7 +43,7 @@ impl ProxyHttp for Proxy {
 
     async fn early_request_filter(&self, session: &mut Session, carried: &mut Carried) -> Result<()> {
         deadline::head_arrived();
-        session::configure(session, carried.exchange.timeouts().client.0, self.0.is_stopping());
+        session::configure(session, carried.exchange.timeouts().client.0, self.pipeline.is_stopping());
         let address = carried.exchange.is_reported().then(|| session::address(session)).flatten();
         let admitted = carried.exchange.admit(session.req_header_mut(), address);
         carried.purpose = admitted.map_err(|refusal| carried.fail(refusal))?;
@@ -49,6 +53,7 @@ impl ProxyHttp for Proxy {
     /// Answers every request but a passthrough, for which it returns false so that Pingora forwards it.
     async fn request_filter(&self, session: &mut Session, carried: &mut Carried) -> Result<bool> {
         let exchange = &mut carried.exchange;
+        let address = matches!(carried.purpose, Purpose::Trainer).then(|| session::address(session)).flatten();
         let client = &mut ClientSession::new(session, exchange.timeouts().client.0);
         let served = async {
             match std::mem::take(&mut carried.purpose) {
@@ -64,6 +69,7 @@ impl ProxyHttp for Proxy {
                     client.allow_silent_websocket();
                     Ok(())
                 }
+                Purpose::Trainer => Box::pin(trainer::serve(&self.gateway, client, address)).await,
                 own => Box::pin(exchange.describe(client, own)).await,
             }
         };

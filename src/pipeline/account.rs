@@ -8,7 +8,9 @@ use std::time::SystemTime;
 use pingora::http::RequestHeader;
 
 use crate::clock;
+use crate::config::Connector;
 use crate::control::{Gateway, ServedPool};
+use crate::engine::plan::decode_overstates_hits;
 use crate::fleet::{Fleet, Target};
 use crate::observe::{Arrival, Destinations, PoolMetrics, Recorded, Summary, Trace, Usage};
 use crate::request::{Kind, Request};
@@ -29,6 +31,7 @@ pub struct Account {
     pub fleet: Option<Arc<Fleet>>,
     /// The target that computed the prompt, whose cache hits the answer reports.
     prefilled_by: Option<Target>,
+    connector: Connector,
     recorded: Option<Box<Recorded>>,
 }
 
@@ -36,7 +39,15 @@ impl Account {
     pub fn open() -> Self {
         OPEN.fetch_add(1, Ordering::Relaxed);
         let summary = Summary { route: "other", started: clock::now(), ..Summary::default() };
-        Self { summary, is_counted: true, metrics: None, fleet: None, prefilled_by: None, recorded: None }
+        Self {
+            summary,
+            is_counted: true,
+            metrics: None,
+            fleet: None,
+            prefilled_by: None,
+            connector: Connector::default(),
+            recorded: None,
+        }
     }
 
     /// Notes what the access log and spans need, and edits `head` so that the worker's spans hang from ours.
@@ -57,6 +68,7 @@ impl Account {
     }
 
     pub fn routed(&mut self, ServedPool { pool, metrics, .. }: &ServedPool) {
+        self.connector = pool.connector;
         if self.metrics.as_ref().is_some_and(|known| Arc::ptr_eq(known, metrics)) && self.summary.arrival.is_none() {
             return;
         }
@@ -85,6 +97,12 @@ impl Account {
         let mut summary = std::mem::take(&mut self.summary);
         summary.id = id.into();
         summary.duration = clock::now() - summary.started;
+        // The prefill leg has counted the true figure.
+        if summary.prefill.is_some()
+            && self.prefilled_by.as_ref().is_some_and(|it| decode_overstates_hits(it.worker.engine, self.connector))
+        {
+            summary.usage.cached = None;
+        }
         if let (Some(fleet), Some(target)) = (&self.fleet, &self.prefilled_by)
             && let Usage { prompt: Some(prompt), cached: Some(cached), .. } = summary.usage
         {

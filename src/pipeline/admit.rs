@@ -1,12 +1,12 @@
 //! What is decided from the head alone: what the request is for, and whether it is within the limits.
 
-use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, Method, StatusCode};
 use pingora::http::RequestHeader;
 
 use super::body;
+use super::encoding::Encoding;
 use crate::config::Limits;
-use crate::control::Settings;
+use crate::control::{Settings, is_trainer_route};
 use crate::error::{Refusal, excerpt};
 use crate::request::Route;
 use crate::request::route::PASSTHROUGH;
@@ -24,18 +24,23 @@ pub enum Purpose {
     Inference(&'static Route),
     /// To the pool of this name.
     Passthrough(String),
+    /// A trainer's call, which is served as on the admin listener.
+    Trainer,
 }
 
 impl Purpose {
     pub(super) fn of(head: &RequestHeader, settings: &Settings) -> Result<Self, Refusal> {
         check_head_size(head)?;
         let (method, path) = (&head.method, head.uri.path());
-        if let Some(route) = Route::find(method, path) {
+        let pools = &settings.config.pools;
+        let passing = || pools.iter().find(|(_, pool)| pool.passthrough.iter().any(|it| it == path));
+        // A pool may claim one of SGLang's pages for itself.
+        if let Some(route) = Route::find(method, path).filter(|route| !route.is_page() || passing().is_none()) {
             return Ok(Self::Inference(route));
         }
-        let passing = settings.config.pools.iter().find(|(_, pool)| pool.passthrough.iter().any(|it| it == path));
+        let has_trainers = || pools.values().any(|pool| !pool.trainers.is_empty());
         let is_read = matches!(*method, Method::GET | Method::HEAD);
-        match (path, path.strip_prefix("/v1/models/"), passing) {
+        match (path, path.strip_prefix("/v1/models/"), passing()) {
             ("/health", ..) if is_read => Ok(Self::Health),
             ("/ready", ..) if is_read => Ok(Self::Ready),
             ("/v1/models", ..) if is_read => Ok(Self::Models(None)),
@@ -46,14 +51,15 @@ impl Purpose {
                 Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", format!("{path} takes POST.")))
             }
             (.., Some((pool, _))) => Ok(Self::Passthrough(pool.clone())),
+            _ if is_trainer_route(path) && has_trainers() => Ok(Self::Trainer),
             _ => Err(Refusal::not_found("unknown_route", format!("There is no route {method} {}.", excerpt(path)))),
         }
     }
 
-    /// The route under which such requests are counted. Health checks have none, and need no key.
+    /// The route under which such requests are counted. Health checks and trainers' calls have none.
     pub(super) fn label(&self) -> Option<&'static str> {
         match self {
-            Self::Health | Self::Ready => None,
+            Self::Health | Self::Ready | Self::Trainer => None,
             Self::Models(_) => Some("/v1/models"),
             Self::Inference(route) => Some(route.path),
             Self::Passthrough(_) => Some(PASSTHROUGH.path),
@@ -62,9 +68,8 @@ impl Purpose {
 
     /// Refuses a body by what the head says of it.
     pub(super) fn check_body(&self, headers: &HeaderMap, limits: &Limits) -> Result<(), Refusal> {
-        if matches!(self, Self::Inference(_)) && is_compressed(headers) {
-            let message = "A compressed request body is not supported.";
-            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid_request", message));
+        if matches!(self, Self::Inference(_)) {
+            Encoding::of(headers)?;
         }
         body::check_size(body::declared_size(headers), limits)
     }
@@ -77,9 +82,4 @@ fn check_head_size(head: &RequestHeader) -> Result<(), Refusal> {
     }
     let message = "The request's path and headers are over the limit of 32 KiB.";
     Err(Refusal::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "invalid_request", message))
-}
-
-fn is_compressed(headers: &HeaderMap) -> bool {
-    let encoding = headers.get(CONTENT_ENCODING).filter(|encoding| !encoding.is_empty());
-    encoding.is_some_and(|encoding| !encoding.as_bytes().eq_ignore_ascii_case(b"identity"))
 }

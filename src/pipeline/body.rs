@@ -40,7 +40,7 @@ struct Counted {
 }
 
 impl<'a> BodyBuffer<'a> {
-    pub(super) fn new(headers: &HeaderMap, tenant: Option<&Tenant>, config: &'a Config, started: Seconds) -> Self {
+    pub fn new(headers: &HeaderMap, tenant: Option<&Tenant>, config: &'a Config, started: Seconds) -> Self {
         let tenant = tenant.filter(|_| config.tenants.len() > 1).map(|tenant| tenant.buffered.clone());
         let counted = Counted { bytes: Bytes::new(), count: 0, tenant };
         Self { declared: declared_size(headers), joined: Vec::new(), counted, config, started }

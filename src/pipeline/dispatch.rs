@@ -1,5 +1,6 @@
-//! Runs a plan's legs up to the point where the client can be answered. When one fails, dropping the other closes it.
+//! Runs a plan's legs up to the point where the client can be answered. When one fails, the other is closed.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::answer::Answer;
 use super::client::Client;
 use super::failure::{Cause, Failure, record_refusal};
+use super::inspector::ResponseInspector;
+use super::linger::LingeringPrefill;
 use super::redact::Redactor;
 use super::route::Search;
 use super::watchdog::Watchdog;
@@ -24,8 +27,8 @@ use crate::engine::{self, sanitize, vllm};
 use crate::error::Refusal;
 use crate::fleet::Lease;
 use crate::json::{Edits, Value};
+use crate::observe::Usage;
 use crate::request::Request;
-use crate::request::route::STORED_RESPONSE;
 use crate::scheduler::Placement;
 use crate::throttle::throttled;
 use crate::upstream::Reply;
@@ -36,6 +39,9 @@ const MAX_WHOLE_REPLY: usize = 256 << 20;
 /// An error that must be redacted is read whole, within these limits.
 const MAX_ERROR: usize = 1 << 20;
 const ERROR_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How much later than prefill a decode worker may act on an abort.
+const ABORT_SKEW: Duration = Duration::from_secs(2);
 
 /// Copying a body this small costs less than the kernel's path for a list of slices.
 const COPIED_BYTES: usize = 8 << 10;
@@ -56,6 +62,8 @@ struct Outgoing {
     head: Vec<u8>,
     edits: Edits,
     trusted: bool,
+    /// For a decode leg that prefill must outlive: whether its worker has the request, and has not failed it.
+    is_pending: Option<Arc<AtomicBool>>,
 }
 
 impl Dispatch {
@@ -63,13 +71,29 @@ impl Dispatch {
     pub fn new(head: &RequestHeader, client: &Client, search: &Search, placement: Placement) -> Result<Self, Refusal> {
         let (served, request, trusted) = (&search.served, search.request(), client.is_trusted());
         let prefill = placement.prefill.as_ref().map(Lease::target);
-        let plan = Plan::new(request, trusted, served.pool.connector, prefill, placement.main.target())?;
+        let plan = match Plan::new(request, trusted, served.pool.connector, prefill, placement.main.target()) {
+            Ok(plan) => plan,
+            Err(refusal) => {
+                for lease in placement.prefill.iter().chain([&placement.main]) {
+                    lease.retract(request);
+                }
+                return Err(refusal);
+            }
+        };
         let outgoing = |(leg, lease): (Leg, Lease)| {
             let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
             let mut lines = lease.target().worker.endpoint.head(head.method.as_str(), path);
             let key = served.key.as_deref();
             headers::for_worker(&head.headers, client, key, leg.rank_header, headers::appending_to(&mut lines));
-            Outgoing { served: served.clone(), request: request.clone(), lease, head: lines, edits: leg.edits, trusted }
+            Outgoing {
+                served: served.clone(),
+                request: request.clone(),
+                lease,
+                head: lines,
+                edits: leg.edits,
+                trusted,
+                is_pending: None,
+            }
         };
         let prefill = plan.prefill.zip(placement.prefill).map(outgoing).map(Box::new);
         Ok(Self { prefill, main: outgoing((plan.main, placement.main)), order: plan.order })
@@ -105,15 +129,31 @@ async fn in_turn(
     decode.answer().await
 }
 
-async fn together(prefill: Outgoing, decode: Outgoing, prefilled: &OnceLock<Seconds>) -> Result<Answer, Box<Failure>> {
-    let wants_logprobs = engine::plan::merges_logprobs(prefill.lease.target().worker.engine, &decode.request);
-    let mut prefill = Box::pin(prefill.run_to_end());
+async fn together(
+    prefill: Outgoing,
+    mut decode: Outgoing,
+    prefilled: &OnceLock<Seconds>,
+) -> Result<Answer, Box<Failure>> {
+    let engine = prefill.lease.target().worker.engine;
+    let wants_logprobs = engine::plan::merges_logprobs(engine, &decode.request);
+    if engine::plan::decode_outwaits_client(engine, decode.served.pool.connector) {
+        decode.is_pending = Some(Arc::default());
+    }
+    let mut prefill =
+        LingeringPrefill::new(prefill.run_to_end(), decode.is_pending.clone(), decode.served.first_byte.0);
     let mut decode = std::pin::pin!(decode.answer());
     // Until decode's answer begins, prefill's failure can still be retried or shown.
     let (reply, mut answer) = tokio::select! {
         biased;
         reply = &mut prefill => {
-            let reply = reply?;
+            let reply = match reply {
+                Ok(reply) => reply,
+                // A retry would undo a trainer's abort, which reaches decode too.
+                Err(failure) if failure.cause.refusal().code == engine::reply::PREFILL_ABORTED => {
+                    return tokio::time::timeout(ABORT_SKEW, decode).await.unwrap_or(Err(failure));
+                }
+                Err(failure) => return Err(failure),
+            };
             _ = prefilled.set(clock::now());
             (reply, decode.await?)
         }
@@ -159,6 +199,13 @@ impl Outgoing {
             return Ok(reply);
         }
         let Some(status) = preamble::hold(&mut reply, &mut self.lease, route.kind).await? else { return Ok(reply) };
+        let status = match engine::reply::code_mistake(self.lease.target().worker.engine, reply.peeked()) {
+            Some(coded) => {
+                reply.unread(coded);
+                StatusCode::BAD_REQUEST
+            }
+            None => status,
+        };
         if let Some(redactor) = Redactor::new(&self.edits) {
             reply.unread(redactor.body(reply.peeked()));
         }
@@ -169,10 +216,24 @@ impl Outgoing {
     async fn run_to_end(mut self) -> Result<Bytes, Box<Failure>> {
         match self.read_whole().await {
             Ok(whole) => {
+                if engine::plan::decode_overstates_hits(self.lease.target().worker.engine, self.served.pool.connector) {
+                    self.count_hits(&whole);
+                }
                 self.lease.complete(clock::now(), 1);
                 Ok(whole)
             }
             Err(cause) => Err(self.fail(cause)),
+        }
+    }
+
+    /// Counts the cache hit that prefill's `reply` reports.
+    fn count_hits(&mut self, reply: &[u8]) {
+        let mut inspector = ResponseInspector::new(self.request.route.kind, false, false);
+        inspector.observe(reply);
+        if let Usage { prompt: Some(prompt), cached: Some(cached), .. } = inspector.usage() {
+            self.lease.saw_usage(prompt, cached);
+            self.lease.fleet().count_hits(self.lease.target(), prompt, cached);
+            self.served.metrics.cached_tokens.inc_by(cached);
         }
     }
 
@@ -205,7 +266,8 @@ impl Outgoing {
             parts.drain(..).for_each(|part| self.head.extend_from_slice(part));
         }
         parts.insert(0, &self.head);
-        let reply = self.lease.target().worker.endpoint.send(&self.served.dialer, &parts).await?;
+        let endpoint = &self.lease.target().worker.endpoint;
+        let reply = endpoint.send_noting(&self.served.dialer, &parts, self.is_pending.as_deref()).await?;
         if reply.status.is_success() {
             return Ok(reply);
         }
@@ -213,11 +275,14 @@ impl Outgoing {
     }
 
     fn fail(self, cause: Cause) -> Box<Failure> {
+        if let Some(is_pending) = &self.is_pending {
+            is_pending.store(false, Ordering::Relaxed);
+        }
         let failure = Failure::of(self.lease.target(), cause);
         self.lease.retract(&self.request);
-        // A worker that lacks a stored response is right to say so.
+        // A worker that lacks a stored response or a page is right to say so.
         if let Some(status) = failure.cause.status().filter(StatusCode::is_client_error)
-            && *self.request.route != STORED_RESPONSE
+            && !self.request.route.prompt.is_empty()
         {
             record_refusal(self.lease, status);
         }

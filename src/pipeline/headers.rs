@@ -24,6 +24,7 @@ pub fn for_worker(
         let is_ours = matches!(
             name.as_str(),
             "host"
+                | "content-encoding"
                 | "content-length"
                 | "content-type"
                 | "expect"

@@ -3,9 +3,9 @@
 //! | stage | files |
 //! |---|---|
 //! | admit | `admit`, `client` |
-//! | prepare | `body`, `prepare` |
+//! | prepare | `body`, `encoding`, `prepare` |
 //! | route | `route`, `stored` |
-//! | attempt, up to the first token | `dispatch`, `preamble`, `watchdog`, `keep_alive` |
+//! | attempt, up to the first token | `dispatch`, `linger`, `preamble`, `watchdog`, `keep_alive` |
 //! | attempt, if that fails | `failure`, `retry`, `outage`, `quarantine`, `redact` |
 //! | attempt, from the first token | `answer`, `pump`, `inspector` |
 //! | attempt, if a stream breaks | `resume` |
@@ -18,11 +18,13 @@ mod body;
 mod client;
 mod dispatch;
 mod downstream;
+mod encoding;
 mod exchange;
 mod failure;
 mod headers;
 mod inspector;
 mod keep_alive;
+mod linger;
 mod outage;
 mod passthrough;
 mod preamble;
@@ -44,7 +46,7 @@ mod watchdog;
 pub use account::open_requests;
 pub use admit::Purpose;
 pub use body::{BodyBuffer, buffered_bytes, check_size, too_slow};
-pub use client::bearer;
+pub use client::{Client, bearer};
 pub use downstream::{Downstream, Pumped};
 pub use exchange::{Exchange, Pipeline};
 pub use failure::Cause;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, TRANSFER_ENCODING, UPGRADE};
+use http::header::{
+    CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, TRANSFER_ENCODING, UPGRADE,
+};
 use pingora::http::RequestHeader;
 use pingora::upstreams::peer::HttpPeer;
 
@@ -40,8 +42,8 @@ impl Passthrough {
 
     /// The head that the worker gets for the client's `head`.
     pub(super) fn worker_head(&self, head: &RequestHeader, client: &Client) -> pingora::Result<RequestHeader> {
-        let url = &self.lease.target().worker.config.url;
-        let path = [url.prefix(), head.uri.path_and_query().map_or("/", |path| path.as_str())].concat();
+        let endpoint = &self.lease.target().worker.endpoint;
+        let path = endpoint.path(head.uri.path_and_query().map_or("/", |path| path.as_str())).concat();
         let mut edited = RequestHeader::build(head.method.clone(), path.as_bytes(), None)?;
         let mut kept = Vec::new();
         headers::for_worker(&head.headers, client, self.key.as_deref(), self.rank_header, |name, value| {
@@ -50,7 +52,7 @@ impl Passthrough {
         for (name, value) in kept {
             edited.append_header(name, value)?;
         }
-        for name in [CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING, EXPECT] {
+        for name in [CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING, EXPECT] {
             if let Some(value) = head.headers.get(&name) {
                 edited.insert_header(&name, value)?;
             }
@@ -62,7 +64,7 @@ impl Passthrough {
             }
             None => edited.insert_header(CONNECTION, "close")?,
         }
-        edited.insert_header(HOST, url.authority())?;
+        edited.insert_header(HOST, endpoint.url.authority())?;
         Ok(edited)
     }
 

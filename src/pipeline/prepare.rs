@@ -1,9 +1,12 @@
 //! Turns a body into a `Request`. Whatever changes a request for every attempt belongs here, before it is hashed.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::HeaderMap;
 
 use super::client::Client;
+use super::encoding::Encoding;
 use crate::control::Settings;
 use crate::error::Refusal;
 use crate::json::Object;
@@ -15,10 +18,18 @@ const INLINE_BYTES: usize = 1 << 20;
 pub async fn parse(
     route: &'static Route,
     headers: HeaderMap,
-    body: Bytes,
+    mut body: Bytes,
     client: &Client,
-    settings: &Settings,
+    settings: &Arc<Settings>,
 ) -> Result<Request, Refusal> {
+    if !route.prompt.is_empty()
+        && let Some(encoding) = Encoding::of(&headers)?
+    {
+        let tenant = client.tenant.clone();
+        let settings = settings.clone();
+        let decode = move || encoding.decode(&body, tenant.as_deref(), &settings.config);
+        body = tokio::task::spawn_blocking(decode).await.map_err(|_| Refusal::stopping())??;
+    }
     let is_large = body.len() > INLINE_BYTES;
     let tenant = client.tenant.clone();
     let parse = move || {
@@ -29,6 +40,7 @@ pub async fn parse(
         };
         if let Some(tenant) = tenant {
             request.isolate(&tenant.cache_salt);
+            request.needs_salt = tenant.needs_salt;
         }
         Ok(request)
     };

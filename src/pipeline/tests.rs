@@ -36,7 +36,7 @@ impl Downstream for RecordingClient {
     }
 
     async fn read_body(&mut self, buffer: BodyBuffer<'_>) -> Result<Bytes, Stop> {
-        Ok(buffer.finish(r#"{"stream":true,"rid":"mine"}"#.into())?)
+        Ok(buffer.finish(r#"{"stream":true,"lora_id":"mine"}"#.into())?)
     }
 
     async fn write_head(&mut self, head: Box<ResponseHeader>, _: Option<u64>) -> Result<(), Stop> {

@@ -58,6 +58,11 @@ impl Link {
         loop {
             let Err(error) = self.share(&mut pool, &mut last_memory).await;
             let cause = error.to_string();
+            // Within a pipeline's error, only the text tells that the store is at `maxmemory`.
+            if cause.contains("OOM") && self.make_room().await.is_ok_and(|removed| removed > 0) {
+                throttled!(warn, "pool {}: the replicas' store is full; lower `history`", self.pool_name);
+                continue;
+            }
             if self.gateways.swap(0, Ordering::Relaxed) > 0 || cause != last_cause {
                 log::warn!("pool {}: routing alone, as the replicas' store fails: {cause}", self.pool_name);
             }
@@ -66,13 +71,26 @@ impl Link {
         }
     }
 
-    async fn share(&self, pool: &mut watch::Receiver<Arc<Pool>>, last_memory: &mut String) -> RedisResult<Infallible> {
+    async fn connect(&self) -> RedisResult<MultiplexedConnection> {
         let limit = Some(STORE_TIMEOUT);
         let config = AsyncConnectionConfig::new().set_connection_timeout(limit).set_response_timeout(limit);
-        let client = self.store.client()?;
+        self.store.client()?.get_multiplexed_async_connection_with_config(&config).await
+    }
+
+    /// Removes the older half of each stream, which a full store allows, and gives the count of removed entries.
+    async fn make_room(&self) -> RedisResult<usize> {
+        let mut store = self.connect().await?;
+        let mut removed = 0;
+        for key in [&self.memories, &self.deltas] {
+            let length: usize = store.xlen(key).await?;
+            removed += store.xtrim::<_, usize>(key, StreamMaxlen::Equals(length / 2)).await?;
+        }
+        Ok(removed)
+    }
+
+    async fn share(&self, pool: &mut watch::Receiver<Arc<Pool>>, last_memory: &mut String) -> RedisResult<Infallible> {
         // A blocking read takes a connection to itself.
-        let connect = || client.get_multiplexed_async_connection_with_config(&config);
-        let (reader, mut writer) = tokio::try_join!(connect(), connect())?;
+        let (reader, mut writer) = tokio::try_join!(self.connect(), self.connect())?;
 
         // An empty entry marks where our listening starts, and shows that the store takes writes.
         let start: String =

@@ -1,5 +1,6 @@
 //! What a client asked for, read from one scan of the body.
 
+pub mod agents;
 mod prompt;
 pub mod route;
 pub mod salt;
@@ -27,6 +28,8 @@ pub struct Request {
     pub tenant: Option<Arc<str>>,
     /// The `cache_salt` that keeps it apart from other tenants' requests.
     pub tenant_salt: Option<Arc<str>>,
+    /// Whether some other tenant has another salt, so that the request must not be served without its own.
+    pub needs_salt: bool,
     pub model: Option<String>,
     /// The data-parallel rank that the client named.
     pub rank: Option<i64>,
@@ -38,7 +41,7 @@ pub struct Request {
     pub prompt: OnceLock<Prompt>,
 }
 
-/// The largest of `/generate`'s sampling parameters, which a batch may give for each prompt.
+/// The largest values in `sampling_params`, which a batch may give for each prompt.
 #[derive(Default)]
 pub struct Sampling {
     n: Option<f64>,
@@ -75,6 +78,7 @@ impl Request {
             body,
             tenant,
             tenant_salt: None,
+            needs_salt: false,
             model,
             rank,
             stream,
@@ -122,8 +126,7 @@ impl Request {
     }
 
     pub fn session(&self) -> Option<Cow<'_, str>> {
-        let named = [self.header("x-session-id"), self.string("session_id"), self.string("prompt_cache_key")];
-        named.into_iter().flatten().find(|session| !session.is_empty())
+        agents::session(self)
     }
 
     pub fn max_tokens(&self) -> Option<f64> {
@@ -142,14 +145,15 @@ impl Request {
 impl Sampling {
     fn of(route: &Route, body: &Object) -> Self {
         let mut found = Self::default();
-        let Some(all) = (route.kind == Kind::Generate).then(|| body.get("sampling_params")).flatten() else {
+        let has_params = route.kind == Kind::Generate || route == route::TOKENS;
+        let Some(all) = has_params.then(|| body.get("sampling_params")).flatten() else {
             return found;
         };
         all.for_each_item(|params| {
             params.for_each_field(|name, value| {
                 let largest = match name {
                     "n" | "beam_width" => &mut found.n,
-                    "max_new_tokens" => &mut found.max_new_tokens,
+                    "max_new_tokens" | "max_tokens" => &mut found.max_new_tokens,
                     _ => return found.has_custom_params |= name == "custom_params" && value.text() != b"null",
                 };
                 *largest = value.as_number().into_iter().chain(*largest).reduce(f64::max);
@@ -161,6 +165,7 @@ impl Sampling {
 
 fn batch_size(route: &Route, body: &Object) -> Option<usize> {
     let fields: &[&str] = match route.kind {
+        _ if route == route::CHAT_BATCH => &["messages"],
         Kind::Completion => &["prompt"],
         Kind::Generate => &["text", "input_ids"],
         _ => return None,

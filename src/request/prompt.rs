@@ -4,8 +4,9 @@
 
 use twox_hash::XxHash3_64;
 
+use super::agents;
 use super::route::Route;
-use crate::json::{self, Object, Token, Value};
+use crate::json::{self, Object, Token};
 
 pub const BYTES_PER_TOKEN: usize = 4;
 /// An image costs the engine about a thousand tokens, however long its base64 is.
@@ -48,7 +49,8 @@ impl Prompt {
         });
         let mut hasher = PromptHasher::new(namespace);
         for (name, value) in route.prompt.iter().filter_map(|name| Some((name, body.get(name)?))) {
-            hasher.push_field(name, value);
+            let edited = (*name == "system").then(|| agents::system_without_billing(body)).flatten();
+            hasher.push_field(name, edited.as_deref().unwrap_or(value.text()));
         }
         hasher.finish()
     }
@@ -91,28 +93,38 @@ impl PromptHasher {
         Prompt { tokens: (self.hashed + self.partial.len()).div_ceil(BYTES_PER_TOKEN) as u32, blocks: self.blocks }
     }
 
-    fn push_field(&mut self, name: &str, value: Value) {
-        let text = value.text();
+    fn push_field(&mut self, name: &str, text: &[u8]) {
         // A tool's schema is rendered into the prompt whole; of a message, only what it says.
         let whole = name == "tools";
         let (mut key, mut scratch) = (name.as_bytes(), Vec::new());
-        let visit = |token, span: std::ops::Range<usize>, _| match token {
-            Token::Key if !whole => key = &text[span.start + 1..span.end - 1],
-            Token::String { .. } if matches!(key, b"role" | b"type" | b"ttl") => {}
-            Token::String { .. } | Token::Key => {
-                let is_usual = token != (Token::String { usual: false });
-                self.push_string(key, &text[span.start + 1..span.end - 1], is_usual, &mut scratch);
+        // The depth of the key whose value is being left out.
+        let mut note_depth = None;
+        let visit = |token, span: std::ops::Range<usize>, depth| {
+            if note_depth.is_some_and(|note| depth > note || (depth == note && token != Token::Key)) {
+                return;
             }
-            Token::Literal if !text[span.start].is_ascii_digit() => {}
-            Token::Literal | Token::Integers => {
-                let mut list = &text[span];
-                while !list.is_empty() {
-                    scratch.clear();
-                    list = token_ids(list, &mut scratch);
-                    self.push(&scratch);
+            note_depth = None;
+            match token {
+                Token::Key if agents::is_note(name, &text[span.start + 1..span.end - 1], depth) => {
+                    note_depth = Some(depth)
                 }
+                Token::Key if !whole => key = &text[span.start + 1..span.end - 1],
+                Token::String { .. } if matches!(key, b"role" | b"type" | b"ttl") => {}
+                Token::String { .. } | Token::Key => {
+                    let is_usual = token != (Token::String { usual: false });
+                    self.push_string(key, &text[span.start + 1..span.end - 1], is_usual, &mut scratch);
+                }
+                Token::Literal if !text[span.start].is_ascii_digit() => {}
+                Token::Literal | Token::Integers => {
+                    let mut list = &text[span];
+                    while !list.is_empty() {
+                        scratch.clear();
+                        list = token_ids(list, &mut scratch);
+                        self.push(&scratch);
+                    }
+                }
+                Token::Open | Token::Close => {}
             }
-            Token::Open | Token::Close => {}
         };
         json::walk(text, visit).expect("a value is valid JSON");
     }

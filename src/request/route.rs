@@ -35,8 +35,10 @@ const fn route(path: &'static str, kind: Kind, prompt: &'static [&'static str]) 
     Route { path, kind, prompt }
 }
 
-static POSTED: [Route; 21] = [
+static POSTED: [Route; 23] = [
     route("/v1/chat/completions", Kind::Chat, &["tools", "messages"]),
+    route("/v1/chat/completions/batch", Kind::Chat, &["messages"]),
+    route("/inference/v1/generate", Kind::Completion, &["content_parts", "token_ids"]),
     route("/v1/completions", Kind::Completion, &["prompt"]),
     route("/generate", Kind::Generate, &["image_data", "video_data", "audio_data", "text", "input_ids"]),
     route("/v1/responses", Kind::Responses, &["tools", "instructions", "input"]),
@@ -59,7 +61,14 @@ static POSTED: [Route; 21] = [
     route("/v1/detokenize", Kind::Utility, &["tokens"]),
 ];
 
+/// SGLang's own client asks for these. `/server_info` is left out, as it shows the engine's key.
+static FETCHED: [Route; 2] = [route("/get_model_info", Kind::Utility, &[]), route("/model_info", Kind::Utility, &[])];
+
 pub static CHAT: &Route = &POSTED[0];
+/// vLLM's route for several chats at once.
+pub static CHAT_BATCH: &Route = &POSTED[1];
+/// vLLM's route from token ids to token ids.
+pub static TOKENS: &Route = &POSTED[2];
 /// Fetches or cancels a response that a worker has stored.
 pub static STORED_RESPONSE: Route = route("/v1/responses/{id}", Kind::Utility, &[]);
 /// Stands for each route that a pool's `passthrough` names.
@@ -67,8 +76,18 @@ pub static PASSTHROUGH: Route = route("passthrough", Kind::Utility, &[]);
 
 impl Route {
     pub fn find(method: &Method, path: &str) -> Option<&'static Self> {
-        let posted = POSTED.iter().find(|route| route.path == path).filter(|_| method == Method::POST);
-        posted.or_else(|| stored_response_id(method, path).map(|_| &STORED_RESPONSE))
+        let routes: &[Self] = match *method {
+            Method::POST => &POSTED,
+            Method::GET => &FETCHED,
+            _ => &[],
+        };
+        let listed = routes.iter().find(|route| route.path == path);
+        listed.or_else(|| stored_response_id(method, path).map(|_| &STORED_RESPONSE))
+    }
+
+    /// Whether it only fetches a worker's description of itself.
+    pub fn is_page(&self) -> bool {
+        self.prompt.is_empty() && FETCHED.contains(self)
     }
 
     /// Only these routes can be pinned to a rank, or split into prefill and decode.

@@ -15,7 +15,7 @@ pub fn of_tenant(name: &str, cache_group: Option<&str>) -> Arc<str> {
 }
 
 /// A salt within the namespace `parent`. No `name` that a client could choose leads to another namespace's salt.
-pub(super) fn derive(parent: &str, name: &[u8]) -> Arc<str> {
+pub fn derive(parent: &str, name: &[u8]) -> Arc<str> {
     let mut hasher = Context::new(&SHA256);
     for part in [parent.as_bytes(), b":", name] {
         hasher.update(part);

@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::BytesMut;
@@ -30,8 +31,8 @@ impl Connection {
     }
 
     /// Writes the request and waits for the reply's first bytes. False if they came before it was all written, as
-    /// when a worker refuses a body by its length.
-    pub async fn exchange(&mut self, request: &[&[u8]]) -> io::Result<bool> {
+    /// when a worker refuses a body by its length. `is_sent` is set once the whole request is written.
+    pub async fn exchange(&mut self, request: &[&[u8]], is_sent: Option<&AtomicBool>) -> io::Result<bool> {
         let mut slices: SmallVec<[IoSlice; 10]> = request.iter().map(|part| IoSlice::new(part)).collect();
         let mut unsent = &mut slices[..];
         let mut sent_whole = None;
@@ -50,7 +51,12 @@ impl Connection {
                             ready!(pin!(tokio::task::yield_now()).poll(context));
                         }
                     }
-                    Poll::Ready(end) => sent_whole = Some(end.is_ok()),
+                    Poll::Ready(end) => {
+                        sent_whole = Some(end.is_ok());
+                        if let Some(is_sent) = is_sent {
+                            is_sent.store(end.is_ok(), Ordering::Relaxed);
+                        }
+                    }
                     Poll::Pending => break,
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -31,6 +32,8 @@ pub struct Endpoint {
     pub name: Arc<str>,
     /// Signalled when a connection fails, so that the health check need not wait its turn.
     pub suspect: Notify,
+    /// Whether the URL's path stands in for `/v1`, as `/v1beta/openai` does. The worker's check finds that out.
+    pub replaces_v1: AtomicBool,
     /// The one that last worked comes first.
     addresses: Mutex<(Vec<SocketAddr>, Seconds)>,
     idle: Arc<IdleConnections>,
@@ -39,24 +42,50 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(url: WorkerUrl) -> Arc<Self> {
         let name = url.as_str().into();
-        Arc::new(Self { url, name, suspect: Notify::new(), addresses: Mutex::default(), idle: Arc::default() })
+        Arc::new(Self {
+            url,
+            name,
+            suspect: Notify::new(),
+            replaces_v1: false.into(),
+            addresses: Mutex::default(),
+            idle: Arc::default(),
+        })
+    }
+
+    /// A route's path at this worker, in two parts.
+    pub fn path<'a>(&'a self, route: &'a str) -> [&'a str; 2] {
+        if self.replaces_v1.load(Ordering::Relaxed) && route.starts_with("/v1/") {
+            return [self.url.prefix(), &route["/v1".len()..]];
+        }
+        [self.url.prefix(), route]
     }
 
     /// A request's first line and `Host`, to which the caller adds headers and the blank line.
     pub fn head(&self, method: &str, path: &str) -> Vec<u8> {
         let mut head = Vec::with_capacity(512);
-        for part in [method, " ", self.url.prefix(), path, " HTTP/1.1\r\nhost: ", self.url.authority(), "\r\n"] {
+        let [prefix, path] = self.path(path);
+        for part in [method, " ", prefix, path, " HTTP/1.1\r\nhost: ", self.url.authority(), "\r\n"] {
             head.extend_from_slice(part.as_bytes());
         }
         head
     }
 
     /// Sends the parts of a whole request and reads the reply's head.
-    pub async fn send(self: &Arc<Self>, dialer: &Dialer, request: &[&[u8]]) -> Result<Reply, Error> {
+    pub fn send(self: &Arc<Self>, dialer: &Dialer, request: &[&[u8]]) -> impl Future<Output = Result<Reply, Error>> {
+        self.send_noting(dialer, request, None)
+    }
+
+    /// Does what `send` does, and sets `is_sent` once the whole request is written.
+    pub async fn send_noting(
+        self: &Arc<Self>,
+        dialer: &Dialer,
+        request: &[&[u8]],
+        is_sent: Option<&AtomicBool>,
+    ) -> Result<Reply, Error> {
         let mut broken = None;
         if let Some(mut connection) = self.idle.take() {
             let sent = clock::now();
-            match connection.exchange(request).await {
+            match connection.exchange(request, is_sent).await {
                 Ok(sent_whole) => return Ok(Reply::read(connection, sent_whole.then(|| self.idle.clone())).await?),
                 Err(error) if was_stale(request, clock::now() - sent) => broken = Some(error),
                 Err(error) => return Err(error.into()),
@@ -71,7 +100,7 @@ impl Endpoint {
                 return Err(broken.map_or(error, Error::Transfer));
             }
         };
-        let sent_whole = connection.exchange(request).await?;
+        let sent_whole = connection.exchange(request, is_sent).await?;
         Ok(Reply::read(connection, sent_whole.then(|| self.idle.clone())).await?)
     }
 

@@ -5,9 +5,10 @@ import random
 import pytest
 
 from checks.answers import AnswerChecks
-from checks.memory import MemoryChecks
+from checks.memory import MemoryChecks, wait_until_busy, wait_until_free
 from checks.split import KilledLegChecks, SplitChecks
 from engines import sglang, started
+from harness import read_reply
 from pools import gateway_for, split_pool
 from prompts import (
     CHAT,
@@ -15,6 +16,7 @@ from prompts import (
     SGLANG_ROUTES,
     answer,
     cached_tokens,
+    documents,
     fresh_text,
     request,
 )
@@ -53,10 +55,6 @@ class TestAnswers(AnswerChecks):
 
 
 class TestSplit(SplitChecks):
-    @pytest.mark.xfail(reason="SGLang's error quotes the body that it was sent")
-    def test_an_error_shows_nothing_that_the_gateway_added(self, gateway, route):
-        super().test_an_error_shows_nothing_that_the_gateway_added(gateway, route)
-
     def test_the_chosen_prefill_rank_runs(self, engines):
         seen = set()
         with gateway_for(split_pool(*engines, 'policy = "round_robin"')) as gateway:
@@ -77,6 +75,17 @@ class TestSplit(SplitChecks):
 
         assert len(meta["input_token_logprobs"]) == meta["prompt_tokens"]
         assert len(meta["output_token_logprobs"]) == 2
+
+    def test_an_abort_during_prefill_ends_both_legs(self, gateway, engines):
+        body = request(GENERATE, fresh_text(1200), 4000) | {"rid": "mine"}
+        with gateway.posting(GENERATE, body) as connection:
+            wait_until_busy(engines[0])
+
+            assert gateway.admin.post("/abort_request", {"rid": "mine"}).status == 200
+
+            (aborted,) = documents(read_reply(connection))
+        assert aborted["meta_info"]["finish_reason"]["type"] == "abort"
+        wait_until_free(*engines)
 
     def test_a_batch_of_generate_is_answered_in_order(self, gateway):
         texts = ["One, two,", "Red, green,", "Monday,"]

@@ -2,10 +2,12 @@
 
 import pytest
 
+from checks.agents import AgentChecks
 from checks.answers import AnswerChecks
 from checks.events import EventChecks
 from checks.memory import MemoryChecks, assert_serves
 from checks.tenants import TenantChecks
+from checks.trainers import TrainerChecks
 from checks.workers import WorkerChecks
 from engines import MODEL, sglang, started
 from pools import pool
@@ -33,6 +35,14 @@ class TestWorkers(WorkerChecks):
     pass
 
 
+class TestAgents(AgentChecks):
+    pass
+
+
+class TestTrainers(TrainerChecks):
+    pass
+
+
 class TestTenants(TenantChecks):
     pass
 
@@ -55,7 +65,6 @@ def is_alive(engine):
 
 
 # This must come last, as it kills a worker.
-@pytest.mark.xfail(reason="the retry kills the second worker too")
 def test_a_request_that_kills_a_worker_spares_the_other(gateway, engines):
     # The id is outside the vocabulary, which SGLang does not check.
     reply = gateway.post(COMPLETIONS, {"model": MODEL, "prompt": [999999]})

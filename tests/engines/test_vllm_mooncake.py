@@ -32,15 +32,11 @@ class TestAnswers(AnswerChecks):
 
 
 class TestSplit(SplitChecks, VllmTransferChecks):
-    @pytest.mark.xfail(reason="decode counts the transferred cache as a hit")
-    def test_a_new_prompt_is_not_counted_as_a_hit(self, gateway):
-        super().test_a_new_prompt_is_not_counted_as_a_hit(gateway)
+    pass
 
 
 class TestMemory(MemoryChecks):
-    @pytest.mark.xfail(reason="decode waits for a prefill that the gateway closed")
-    def test_a_cancel_during_prefill_is_freed(self, gateway, engines):
-        super().test_a_cancel_during_prefill_is_freed(gateway, engines)
+    pass
 
 
 class TestKilledLegs(KilledLegChecks):

@@ -2,15 +2,17 @@
 
 import pytest
 
+from checks.agents import AgentChecks
 from checks.answers import AnswerChecks
 from checks.events import EventChecks
 from checks.memory import MemoryChecks
 from checks.tenants import TenantChecks
+from checks.trainers import TrainerChecks
 from checks.workers import WorkerChecks
 from engines import started, vllm
 from harness import WORKER_HEADER
 from pools import gateway_for, pool, targets
-from prompts import CHAT, VLLM_ROUTES, request
+from prompts import CHAT, VLLM_ROUTES, answer, documents, request
 
 ROUTES = VLLM_ROUTES
 
@@ -34,6 +36,14 @@ class TestWorkers(WorkerChecks):
     pass
 
 
+class TestAgents(AgentChecks):
+    pass
+
+
+class TestTrainers(TrainerChecks):
+    pass
+
+
 class TestTenants(TenantChecks):
     pass
 
@@ -48,7 +58,24 @@ class TestMemory(MemoryChecks):
         return engines[:1]
 
 
-@pytest.mark.xfail(reason="a sleeping worker counts as up")
+def test_a_batch_of_chats_is_answered(gateway, engines):
+    chats = [request(CHAT, text)["messages"] for text in ("One, two,", "Monday,")]
+    body = request(CHAT, "", 4) | {"messages": chats}
+
+    through, direct = (to.post(f"{CHAT}/batch", body) for to in (gateway, engines[0]))
+
+    assert answer(through) == answer(direct)
+
+
+def test_token_ids_are_answered(gateway, engines):
+    path, params = "/inference/v1/generate", {"max_tokens": 4, "temperature": 0}
+    body = {"token_ids": [504, 905], "sampling_params": params}
+
+    through, direct = (documents(to.post(path, body)) for to in (gateway, engines[0]))
+
+    assert through[0]["choices"] == direct[0]["choices"]
+
+
 def test_a_sleeping_worker_gets_no_requests_until_it_wakes(engines):
     sleeper, other = engines
 

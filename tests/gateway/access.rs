@@ -72,7 +72,7 @@ async fn what_steers_an_engine_is_stripped_and_what_tunes_it_needs_trust() {
     let body = r#"{"rid":"r","bootstrap_host":"h","kv_transfer\u005fparams":{},"ec_transfer_params":{},"lora_id":1,
         "encoder_urls":[],"top_k":3,"priority":9,"custom_logit_processor":"p","request_id":"i","rid":"again",
         "vllm_xargs":{"kv_transfer_params":{},"x":1,"\u0065c_transfer_params":{}}}"#;
-    let tuning = json!({"priority": 9, "custom_logit_processor": "p", "request_id": "i", "vllm_xargs": {"x": 1}});
+    let tuning = json!({"rid": "again", "priority": 9, "custom_logit_processor": "p", "request_id": "i", "vllm_xargs": {"x": 1}});
     let always = ["x-override-rid", "x-sgl-supernode-peer", "x-body-compressed"];
     let unless_trusted =
         ["x-sgl-a", "x-sglext-a", "x-custom-labels", "x-vllm-priority", "x-session-id", "x-request-id"];

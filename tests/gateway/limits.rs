@@ -154,7 +154,7 @@ async fn json_that_is_too_deep_or_too_wide_is_refused() {
     nested(512).send().await.refused(400, "nest");
     nested(511).send().await.ok();
     gateway.post(CHAT, format!("{{{}\"a\":1}}", "\"a\":1,".repeat(100_000))).send().await.refused(400, "fields");
-    gateway.post(CHAT, format!("{{{}\"a\":1}}", "\"a\":1,\"rid\":1,".repeat(2000))).send().await.ok();
+    gateway.post(CHAT, format!("{{{}\"a\":1}}", "\"a\":1,\"lora_id\":1,".repeat(2000))).send().await.ok();
     assert_eq!(engine.last().json, json!({"a": 1}));
 }
 

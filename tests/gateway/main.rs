@@ -3,6 +3,7 @@
 mod support;
 
 mod access;
+mod agents;
 #[cfg(feature = "kv-events")]
 mod cache_events;
 mod chaos;
@@ -39,5 +40,6 @@ mod stub;
 mod telemetry;
 mod tenants;
 mod tls;
+mod trainers;
 mod versions;
 mod workbench;

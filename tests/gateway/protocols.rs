@@ -282,3 +282,54 @@ async fn a_request_that_is_bound_to_be_refused_is_never_placed() {
     gateway.post("/generate", json!({"text": vec![""; 65_537]})).send().await.refused(400, "batch");
     gateway.post(CHAT, json!({"vllm_xargs": 1})).send().await.refused(400, "vllm_xargs");
 }
+
+#[tokio::test]
+async fn mooncakes_prefill_outlives_an_attempt_that_is_dropped() {
+    let (prefill, decode) = Engine::vllm().pair().await;
+    let gateway = Gateway::before(&[&prefill, &decode], &format!("{MOONCAKE}[timeouts]\nwhole_answer = '1s'")).await;
+    prefill.always(Act::Step);
+    decode.always(Act::Step);
+    for client_leaves in [true, false] {
+        let reply = if client_leaves { gateway.streamed_chat().spawn() } else { gateway.chat().spawn() };
+        let (mut prefilling, decoding) = (prefill.call().await, decode.call().await);
+        if client_leaves {
+            reply.abort();
+        } else {
+            reply.await.unwrap().refused(504, "in time");
+        }
+        decoding.closed().await;
+        eventually("the exchange has ended", async || gateway.status().await["open_requests"] == 0).await;
+        assert_eq!(gateway.column("inflight").await, [1, 0]);
+        prefilling.reply(200, "application/json", "{}").await;
+        gateway.settles().await;
+    }
+}
+
+#[tokio::test]
+async fn mooncakes_hits_are_prefills() {
+    let (prefill, decode) = Engine::vllm().pair().await;
+    let gateway = Gateway::before(&[&prefill, &decode], &format!("{MOONCAKE}[telemetry]\naccess_log = '-'")).await;
+    gateway.chat().send().await.ok();
+    gateway.logs("\"cached_tokens\":null").await;
+    gateway.settles().await;
+    for name in ["shunter_cached_tokens_total", "shunter_target_reported_cached_tokens_total"] {
+        assert_eq!(gateway.metric(name, &[]).await, 4.0);
+    }
+}
+
+#[tokio::test]
+async fn vllms_own_routes_go_to_decode_alone_with_their_rank() {
+    let (prefill, decode) = Engine::vllm().ranks(2).pair().await;
+    let gateway = Gateway::before(&[&prefill, &decode], "").await;
+    let tokens = |params| json!({"token_ids": [1, 2], "sampling_params": params});
+    for (path, body) in [
+        ("/inference/v1/generate", tokens(json!({"max_tokens": 2, "extra_args": {"x": 1}}))),
+        ("/v1/chat/completions/batch", json!({"messages": [chat("a")["messages"], chat("b")["messages"]]})),
+    ] {
+        gateway.post(path, &body).header(RANK, 1).send().await.ok();
+        assert_eq!((&*decode.last().path, &decode.last().json, decode.last().header(RANK)), (path, &body, Some("1")));
+    }
+    let steered = tokens(json!({"extra_args": {TRANSFER: {}}}));
+    gateway.post("/inference/v1/generate", steered).send().await.refused(400, "transfer");
+    assert_eq!((prefill.count(), decode.count()), (0, 2));
+}

@@ -104,7 +104,11 @@ impl Site {
 
     /// Has the second engine report this many requests as running.
     fn reports(&self, running: u32) {
-        self.engines[1].page("/v1/loads", 200, json!({"loads": [{"dp_rank": 0, "num_running_reqs": running}]}));
+        self.engines[1].page(
+            "/v1/loads",
+            200,
+            json!({"loads": [{"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": 0}]}),
+        );
     }
 
     /// Opens a stream on the second engine, which has sent no token yet.
@@ -289,6 +293,29 @@ async fn gateways_route_alone_without_the_store_and_catch_up_with_it() {
     sees_cached(&second, &prompt("meanwhile")).await;
     sees_inflight(&second, [0, 2]).await;
     assert!(first.log().contains("routing alone") && !first.log().contains("hunter2"));
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn a_full_store_is_trimmed_and_sharing_goes_on() {
+    let site = Site::new().await;
+    let [first, second] = site.pair().await;
+    place(&first, &prompt("early"), "early").await;
+    sees_cached(&second, &prompt("early")).await;
+    let mut store = site.valkey.connect().await.unwrap();
+    let keys: Vec<String> = store.keys("*:history").await.unwrap();
+    for _ in 0..8 {
+        let _: String = store.xadd(&keys[0], "*", &[("filler", vec![0u8; 1 << 20])]).await.unwrap();
+    }
+    redis::cmd("CONFIG").arg(&["SET", "maxmemory", "6mb"]).exec_async(&mut store).await.unwrap();
+    eventually("it is trimmed", async || (first.log() + &second.log()).contains("store is full")).await;
+    eventually("placements are shared again", async || {
+        let text = prompt(&fastrand::u64(..).to_string());
+        place(&first, &text, &text[..8]).await;
+        first.settles().await;
+        matches!(facts(&second, "cached", &text).await, [0, (1000..)])
+    })
+    .await;
 }
 
 #[tokio::test]

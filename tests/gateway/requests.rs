@@ -149,7 +149,7 @@ async fn a_bad_request_gets_an_error_that_names_the_cause() {
     gateway.chat().body(&b"{\"a\":\"\xff\"}"[..]).send().await.refused(400, "UTF-8");
     gateway.post(CHAT, json!({"model": 1})).send().await.refused(400, "`model`");
     gateway.post(CHAT, json!({"vllm_xargs": []})).send().await.refused(400, "`vllm_xargs`");
-    gateway.chat().header("content-encoding", "gzip").send().await.refused(415, "compressed");
+    gateway.chat().header("content-encoding", "br").send().await.refused(415, "compressed");
     gateway.get(CHAT).send().await.refused(405, "POST");
     for chunks in ["zz\r\n{}\r\n0\r\n\r\n", "2\r\n{}xx0\r\n\r\n"] {
         let mut client = gateway.raw_chat(&["transfer-encoding: chunked"]).await;

@@ -215,3 +215,28 @@ async fn a_websocket_passes_through_where_the_config_opts_in() {
     gateway.settles().await;
     assert_eq!(gateway.metric("shunter_target_failures_total", &[]).await, 0.0);
 }
+
+#[tokio::test]
+async fn sglangs_client_gets_the_models_description_and_not_the_servers() {
+    let engine = Engine::sglang().start().await;
+    let gateway = Gateway::before(&[&engine], "").await;
+    for path in ["/get_model_info", "/model_info"] {
+        assert_eq!(gateway.get(path).send().await.ok().json()["served_model_name"], MODEL);
+    }
+    gateway.get("/server_info").send().await.refused(404, "no route");
+}
+
+#[tokio::test]
+async fn a_base_url_may_have_another_name_for_v1() {
+    for (spec, root) in
+        [(Engine::generic().in_place_of_v1("/v1beta/openai"), ""), (Engine::generic().under("/v1beta/openai"), "/v1")]
+    {
+        let engine = spec.start().await;
+        let gateway = Gateway::before(&[&engine], "passthrough = ['/v1/audio/speech']").await;
+        assert_eq!(gateway.get("/v1/models").send().await.ok().json()["data"][0]["id"], MODEL);
+        for route in ["/chat/completions", "/audio/speech"] {
+            gateway.post(&format!("/v1{route}"), chat("hi")).send().await.ok();
+            assert_eq!(engine.last().path, format!("/v1beta/openai{root}{route}"));
+        }
+    }
+}

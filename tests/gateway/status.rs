@@ -94,7 +94,7 @@ async fn a_wait_ends_when_the_last_stream_of_any_rank_does() {
 #[tokio::test]
 async fn a_worker_that_serves_others_is_not_safe_to_stop() {
     let engine = Engine::sglang().start().await;
-    engine.page("/v1/loads", 200, json!({"loads": [{"dp_rank": 0, "num_running_reqs": 2}]}));
+    engine.page("/v1/loads", 200, json!({"loads": [{"dp_rank": 0, "num_running_reqs": 2, "num_waiting_reqs": 0}]}));
     let gateway = Gateway::start(&fleet(&[engine.entry("drain = true")])).await;
     eventually("its load is read", async || gateway.column("outside").await == [2.0]).await;
     let run = status(&gateway, &["--wait-drained", &engine.url, "--timeout", "1ms"]).await;

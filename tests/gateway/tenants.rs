@@ -171,7 +171,7 @@ async fn an_older_sglang_gets_the_salt_and_the_rank_in_the_fields_that_it_reads(
     let engine = Engine::sglang().start().await;
     engine.page("/server_info", 200, json!({"version": "0.5.9", "dp_size": 2}));
     let gateway = Gateway::before(&[&engine], TENANTS).await;
-    gateway.post("/generate", json!({"extra_key": "own"})).header(RANK, 1).key("ann").send().await.ok();
+    gateway.post("/generate", "{}").header(RANK, 1).key("ann").send().await.ok();
     let sent = engine.last().json.clone();
     assert_eq!(sent, json!({"data_parallel_rank": 1, "extra_key": salt(&gateway, &engine, "ann", Value::Null).await}));
 }

@@ -115,3 +115,66 @@ async fn each_listener_of_sglangs_rust_server_is_used() {
         assert_eq!(engine.last().rank, Some(rank as i64));
     }
 }
+
+#[tokio::test]
+async fn an_old_sglangs_uncoded_mistake_is_the_clients() {
+    let [first, second] = Engine::sglang().several().await;
+    let gateway = Gateway::before(&[&first, &second], "").await;
+    first.once(Act::Step);
+    let reply = gateway.post("/generate", json!({"text": "hi", "stream": true})).spawn();
+    let mut call = first.call().await;
+    call.begin().await;
+    call.event(r#"{"error":{"message":"top_p must be in (0, 1]"}}"#).await;
+    call.finish().await;
+    let events = reply.await.unwrap().events();
+    assert_eq!(events, [r#"{"error":{"code":400,"message":"top_p must be in (0, 1]"}}"#, "[DONE]"]);
+    gateway.settles().await;
+    assert_eq!((second.count(), gateway.failures().await), (0, 0.0));
+}
+
+#[tokio::test]
+async fn a_named_rank_that_a_release_would_ignore_is_refused() {
+    let engine = Engine::sglang().ranks(2).start().await;
+    engine.page("/server_info", 200, json!({"version": "0.5.15", "dp_size": 2}));
+    let gateway = Gateway::before(&[&engine], "").await;
+    gateway.post("/v1/responses", "{}").header(RANK, 1).send().await.refused(400, "0.5.15 cannot be told a rank");
+    gateway.post("/v1/responses", "{}").send().await.ok();
+    gateway.chat().header(RANK, 1).send().await.ok();
+
+    let (prefill, decode) = Engine::sglang().ranks(2).pair().await;
+    decode.page("/server_info", 200, json!({"version": "0.5.9", "dp_size": 2}));
+    let gateway = Gateway::before(&[&prefill, &decode], "").await;
+    gateway.chat().header(RANK, 1).send().await.refused(400, "decode rank");
+    gateway.chat().send().await.ok();
+    assert_eq!(decode.last().json.get("data_parallel_rank"), None);
+}
+
+#[tokio::test]
+async fn mooncake_is_refused_where_its_legs_could_not_meet() {
+    for (version, path, words) in [("0.15.1", CHAT, "by Mooncake"), ("0.32.0", "/v1/responses", "Mooncake needs")] {
+        let (prefill, decode) = Engine::vllm().ranks(2).pair().await;
+        prefill.page("/version", 200, json!({"version": version}));
+        let gateway = Gateway::before(&[&prefill, &decode], "connector = 'mooncake'").await;
+        gateway.post(path, "{}").send().await.refused(400, words);
+        assert_eq!(prefill.count() + decode.count(), 0);
+        gateway.settles().await;
+    }
+}
+
+#[tokio::test]
+async fn an_old_release_keeps_tenants_apart_or_says_that_it_cannot() {
+    let engine = Engine::sglang().start().await;
+    engine.page("/server_info", 200, json!({"version": "0.5.15"}));
+    let tenants = |more| format!("[tenants]\nann = {{ keys = 'ka'{more} }}\nbob = {{ keys = 'kb'{more} }}");
+    let gateway = Gateway::before(&[&engine], &tenants("")).await;
+    let mut keys = std::collections::HashSet::new();
+    for key in ["ka", "kb"] {
+        for body in [json!({}), json!({"extra_key": "v1"}), json!({"extra_key": "v2"})] {
+            gateway.post("/generate", body).key(key).send().await.ok();
+            assert!(keys.insert(engine.last().json["extra_key"].as_str().unwrap().to_owned()));
+        }
+    }
+    gateway.post("/v1/messages", "{}").key("ka").send().await.refused(400, "`cache_group`");
+    gateway.reconfigure(&(pool("main", "round_robin", &[&engine]) + &tenants(", cache_group = 'all'"))).await;
+    gateway.post("/v1/messages", "{}").key("ka").send().await.ok();
+}

@@ -7,6 +7,8 @@ use crate::engine::pages::{Page, Pages, ProbeError};
 use crate::fleet::ModelCard;
 
 pub const PATH: &str = "/v1/models";
+/// Where the list is under a base URL that has another name for `/v1`.
+pub const BARE_PATH: &str = "/models";
 
 /// The names under which servers state a model's context length.
 const CONTEXT_FIELDS: [&str; 5] =
@@ -21,7 +23,11 @@ pub struct ModelList {
 
 impl ModelList {
     pub async fn fetch(pages: &impl Pages) -> Result<Self, ProbeError> {
-        let page = pages.get(PATH).await?;
+        Self::fetch_from(pages, PATH).await
+    }
+
+    pub async fn fetch_from(pages: &impl Pages, path: &str) -> Result<Self, ProbeError> {
+        let page = pages.get(path).await?;
         let json = page.json();
         // Some hosted APIs give the array bare.
         let entries = json["data"].as_array().or(json.as_array());

@@ -39,12 +39,7 @@ fn each_rank(loads: &Value, read: impl Fn(&Value) -> Option<Reading>) -> Reading
 
 fn reading(load: &Value) -> Option<Reading> {
     let number = |key| load[key].as_f64();
-    let (running, queued) = match (number("num_running_reqs"), number("num_waiting_reqs")) {
-        (running, Some(queued)) => (running.unwrap_or(0.0), queued),
-        // With no word of the queue, any of its requests may be waiting.
-        (Some(requests), None) if requests > 0.0 => (0.0, requests),
-        _ => return None,
-    };
+    let queued = number("num_waiting_reqs")?;
     // What arrives during a forward pass is in no queue until the pass ends.
     let unreceived_tokens = number("num_unreceived_uncached_tokens").unwrap_or(0.0);
     // Used tokens move with each chunk of a prefill and each page of an answer, and the two counters of later releases
@@ -52,7 +47,7 @@ fn reading(load: &Value) -> Option<Reading> {
     let counters =
         number("total_prefill_uncached_tokens").unwrap_or(0.0) + load["decode_moments"][0].as_f64().unwrap_or(0.0);
     Some(Reading {
-        running,
+        running: number("num_running_reqs").unwrap_or(0.0),
         waiting: queued + number("num_unreceived_reqs").unwrap_or(0.0),
         waiting_tokens: number("num_waiting_uncached_tokens").map(|tokens| tokens + unreceived_tokens),
         kv_usage: number("token_usage").unwrap_or(0.0),

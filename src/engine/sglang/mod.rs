@@ -1,5 +1,6 @@
 //! SGLang.
 
+pub mod command;
 pub mod events;
 pub mod load;
 pub mod plan;

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use http::StatusCode;
 use serde_json::Value;
 
+use crate::engine::reply::PREFILL_ABORTED;
 use crate::error::Refusal;
 use crate::json::{Edits, Object};
 use crate::request::{Kind, Request};
@@ -20,6 +21,16 @@ pub fn abort_status(event: &Object) -> Option<StatusCode> {
     let meta = event.nested(event.get("meta_info")?)?;
     let code = meta.nested(meta.get("finish_reason")?)?.get("status_code")?.as_number()?;
     StatusCode::from_u16(code as u16).ok().filter(|status| status.as_u16() >= 400)
+}
+
+/// Before 0.5.13, `/generate` streams a client's mistake as an error with only a message. This adds the code that
+/// later releases give it, if the stream starts with such an error.
+pub fn code_mistake(stream: &[u8]) -> Option<Bytes> {
+    let line_end = memchr::memchr(b'\n', stream)?;
+    let event: Value = serde_json::from_slice(stream[..line_end].strip_prefix(b"data:")?).ok()?;
+    let error = event["error"].as_object().filter(|error| error.len() == 1)?;
+    let coded = serde_json::json!({"error": {"code": 400, "message": error.get("message")?}});
+    Some([format!("data: {coded}").as_bytes(), &stream[line_end..]].concat().into())
 }
 
 /// The failure that a prefill reply with status 200 reports in its body, if any.
@@ -39,7 +50,8 @@ pub fn failure_within(reply: &[u8]) -> Option<Refusal> {
             let status =
                 code.and_then(|code| StatusCode::from_u16(code as u16).ok()).unwrap_or(StatusCode::BAD_GATEWAY);
             let message = cause["message"].as_str().or(cause.as_str()).unwrap_or("Prefill was aborted.");
-            Some(Refusal::new(status, "prefill_failed", message))
+            let name = if error.is_none() && code.is_none() { PREFILL_ABORTED } else { "prefill_failed" };
+            Some(Refusal::new(status, name, message))
         })
     })
 }

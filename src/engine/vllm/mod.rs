@@ -1,5 +1,6 @@
 //! vLLM.
 
+pub mod command;
 pub mod events;
 pub mod load;
 pub mod plan;

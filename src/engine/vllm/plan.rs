@@ -6,6 +6,7 @@ use serde_json::json;
 use crate::config::Connector;
 use crate::fleet::Target;
 use crate::json::{Edits, Object};
+use crate::request::route::{CHAT_BATCH, TOKENS};
 use crate::request::{Kind, Request};
 
 const TRANSFER: &str = "kv_transfer_params";
@@ -16,7 +17,8 @@ pub fn can_split(connector: Connector, request: &Request) -> bool {
     let has_several_prompts = || request.batch_size.is_some_and(|size| size != 1) || is_set("prompt_embeds");
     // The first two need one server's memory. For the third, decode would ignore the cache.
     let needs_one_worker = ["previous_response_id", "background", "prompt_logprobs"].into_iter().any(is_set);
-    !(needs_one_worker || (connector == Connector::Nixl && has_several_prompts()))
+    let is_unsplit_route = request.route == CHAT_BATCH || request.route == TOKENS;
+    !(needs_one_worker || is_unsplit_route || (connector == Connector::Nixl && has_several_prompts()))
 }
 
 /// Prefill goes first, and its reply says where the cache is.

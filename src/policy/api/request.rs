@@ -31,7 +31,7 @@ const PROPERTIES: &[Property] = &[
     ("max_tokens", "?", "The client's limit on new tokens.", |context| {
         or_unit(context.request().max_tokens().map(|limit| limit as INT))
     }),
-    ("session", "?", "Header `x-session-id`, else field `session_id`, else `prompt_cache_key`.", |context| {
+    ("session", "?", "`x-session-id`, `session_id`, `prompt_cache_key`, or an agent's own header.", |context| {
         let session = context.request().session();
         context.note_trait(&session);
         text(session.as_deref())

@@ -21,7 +21,6 @@ from prompts import (
 )
 
 WORDS = 160
-RENDERED_OTHERWISE = pytest.mark.xfail(reason="the engine renders this chat otherwise")
 
 
 def parts(*texts):
@@ -69,10 +68,10 @@ CHATS = [
     turns,
     salted,
     continued,
-    pytest.param(several_parts, marks=RENDERED_OTHERWISE),
-    pytest.param(last_assistant, marks=RENDERED_OTHERWISE),
-    pytest.param(developer, marks=RENDERED_OTHERWISE),
-    pytest.param(late_developer, marks=RENDERED_OTHERWISE),
+    several_parts,
+    last_assistant,
+    developer,
+    late_developer,
 ]
 
 

@@ -27,7 +27,6 @@ class TenantChecks:
         """Forget even the system prompt that the tenants' other chats began with."""
         engines[0].flush()
 
-    @pytest.mark.xfail(reason="tenants share the engines' caches")
     def test_tenants_share_no_cache(self, engines, route):
         body = request(route, fresh_text(WORDS))
         with gateway_for(pool(engines[:1]) + tenants(a="", b="")) as gateway:
@@ -36,7 +35,6 @@ class TenantChecks:
         assert hits[1] >= WORDS - BLOCK_TOKENS
         assert hits[2] == 0
 
-    @pytest.mark.xfail(reason="tenants share the engines' caches")
     def test_the_same_salt_does_not_join_tenants(self, engines):
         body = request(CHAT, fresh_text(WORDS)) | {"cache_salt": "same"}
         with gateway_for(pool(engines[:1]) + tenants(a="", b="")) as gateway:
@@ -45,7 +43,6 @@ class TenantChecks:
         assert hits[1] >= WORDS - BLOCK_TOKENS
         assert hits[2] == 0
 
-    @pytest.mark.xfail(reason="`cache_group` is not a setting yet")
     def test_a_group_shares_its_cache(self, engines):
         ours, theirs = 'cache_group = "ours"', 'cache_group = "theirs"'
         body = request(CHAT, fresh_text(WORDS))

@@ -65,7 +65,7 @@ pub fn page(engine: &Shared, path: &str, request: &Received) -> Page {
             "disaggregation_bootstrap_port": engine.bootstrap.port(),
             "kv_events": null,
         }),
-        (Kind::Sglang, "/model_info", _) => {
+        (Kind::Sglang, "/model_info" | "/get_model_info", _) => {
             json!({"served_model_name": spec.models[0], "disaggregation_mode": spec.role})
         }
         (Kind::Sglang, "/v1/loads", _) => {
@@ -86,6 +86,30 @@ pub fn page(engine: &Shared, path: &str, request: &Received) -> Page {
 }
 
 pub async fn answer(engine: &Shared, path: &str, request: &Received) -> Result<Answer, Page> {
+    let has_flat_errors = engine.spec.kind == Kind::Sglang && path.ends_with("/completions");
+    serve(engine, path, request).await.map_err(|(status, body)| match status {
+        400 if has_flat_errors => (status, flat_error(&body, request)),
+        _ => (status, body),
+    })
+}
+
+/// SGLang's errors for chats and completions have no `error` around them, and quote the request.
+fn flat_error(nested: &str, request: &Received) -> String {
+    let error = serde_json::from_str::<Value>(nested).unwrap()["error"].take();
+    let message = format!("{}, input: {}", error["message"].as_str().unwrap(), request.text());
+    with(error, json!({"object": "error", "message": message})).to_string()
+}
+
+/// Both engines take a boolean's name in quotes too.
+fn is_streamed(body: &Value) -> Option<bool> {
+    match body.get("stream") {
+        None => Some(false),
+        Some(Value::String(word)) => word.parse().ok(),
+        Some(other) => other.as_bool(),
+    }
+}
+
+async fn serve(engine: &Shared, path: &str, request: &Received) -> Result<Answer, Page> {
     let (spec, body) = (&engine.spec, &request.json);
     check_key(spec, request)?;
     require(!path.is_empty() && (path != "/generate" || spec.kind != Kind::Vllm), 404, "Not Found")?;
@@ -93,7 +117,7 @@ pub async fn answer(engine: &Shared, path: &str, request: &Received) -> Result<A
         return Ok(Answer::Whole(json!({"path": path})));
     }
     require(body.is_object() && request.header("content-type") == Some("application/json"), 400, "not JSON")?;
-    require(body.get("stream").is_none_or(Value::is_boolean), 400, "stream must be a boolean")?;
+    require(is_streamed(body).is_some(), 400, "stream must be a boolean")?;
     let local = request.rank.map(|rank| rank - if spec.wants_global_ranks { spec.first_rank } else { 0 });
     require(
         spec.kind == Kind::Generic || local.is_none_or(|rank| (0..spec.ranks).contains(&rank)),
@@ -182,6 +206,8 @@ async fn vllm_transfer(engine: &Shared, body: &Value, rank: i64) -> Result<Value
     }
     if params["transfer_id"].is_string() {
         take(["remote_bootstrap_addr", "remote_engine_id", "transfer_id"].map(text).join(" ")).await;
+        // All that it was sent counts as a hit.
+        return Ok(json!({"usage": {"prompt_tokens": 7, "prompt_tokens_details": {"cached_tokens": 7}}}));
     } else if !params.is_null() {
         require(BOARD.lock().remove(&params.to_string()), 500, "these blocks are not held")?;
     }
@@ -193,7 +219,11 @@ fn generate(spec: &Spec, path: &str, body: &Value, extra: Value) -> Answer {
     let words = Vec::from_iter((0..count).map(|index| format!("{}{index} ", body["user"].as_str().unwrap_or("t"))));
     let id = format!("resp_{}", serial());
     let usage = json!({"prompt_tokens": 7, "completion_tokens": count, "prompt_tokens_details": {"cached_tokens": 4}});
-    let other_usage = json!({"input_tokens": 7, "output_tokens": count});
+    let other_usage = match path {
+        // Anthropic's count of input leaves out what was cached.
+        "/v1/messages" => json!({"input_tokens": 3, "cache_read_input_tokens": 4, "output_tokens": count}),
+        _ => json!({"input_tokens": 7, "input_tokens_details": {"cached_tokens": 4}, "output_tokens": count}),
+    };
     let generated = |text: &str, item: usize| {
         let mut meta = json!({"prompt_tokens": 7, "completion_tokens": count, "cached_tokens": 4});
         if body["return_logprob"] == true {
@@ -203,7 +233,7 @@ fn generate(spec: &Spec, path: &str, body: &Value, extra: Value) -> Answer {
         json!({"text": text, "index": item, "meta_info": meta})
     };
     let (text, batch) = (words.concat(), batch_size(body));
-    if body["stream"] != true {
+    if is_streamed(body) != Some(true) {
         let whole = match (path, batch) {
             ("/generate", Some(size)) => return Answer::Whole((0..size).map(|item| generated(&text, item)).collect()),
             ("/generate", None) => generated(&text, 0),

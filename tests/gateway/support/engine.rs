@@ -58,6 +58,7 @@ pub struct Spec {
     pub(super) ip: IpAddr,
     pub(super) port: u16,
     pub(super) prefix: &'static str,
+    replaces_v1: bool,
     limit: usize,
     sends_hints: bool,
 }
@@ -104,6 +105,11 @@ impl Spec {
     /// Serves only under this path.
     pub fn under(self, prefix: &'static str) -> Self {
         Self { prefix, ..self }
+    }
+
+    /// Serves the routes of `/v1` under this path instead, and no others.
+    pub fn in_place_of_v1(self, prefix: &'static str) -> Self {
+        Self { prefix, replaces_v1: true, ..self }
     }
 
     /// The most bytes that it takes in a request.
@@ -192,6 +198,7 @@ impl Engine {
             ip: Ipv4Addr::LOCALHOST.into(),
             port: 0,
             prefix: "",
+            replaces_v1: false,
             limit: usize::MAX,
             sends_hints: false,
         }
@@ -324,6 +331,7 @@ impl Shared {
             let request = Arc::new(Received { rank: dialect::rank(&self.spec, &request), earlier, ..request });
             let mut call = Call { request: request.clone(), socket, headers: format!("x-engine: {}\r\n", self.url) };
             let path = request.path.split('?').next()?.strip_prefix(self.spec.prefix).unwrap_or_default();
+            let path = &*format!("{}{path}", if self.spec.replaces_v1 { "/v1" } else { "" });
             if request.method == "GET" && !path.starts_with("/v1/responses/") && request.header("upgrade").is_none() {
                 self.state.lock().probes.push(path.into());
                 let set = self.state.lock().pages.get(path).cloned();
