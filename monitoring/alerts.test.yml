@@ -51,6 +51,9 @@ tests:
       - { series: 'shunter_queued_requests{pool="bad"}', values: 1+5x20 }
       - { series: 'shunter_queued_requests{pool="bursty"}', values: 90x11 0 90x7 }
 
+      - { series: 'shunter_waiting_for_room_requests{pool="bad"}', values: 4x14 0 4x5 }
+      - { series: 'shunter_waiting_for_room_requests{pool="bursty"}', values: 0x16 30 30 0 0 }
+
       - { series: 'shunter_missing_transfers_total{pool="bad"}', values: 0+1x20 }
       - { series: 'shunter_missing_transfers_total{pool="good"}', values: 0x17 1x2 }
 
@@ -69,6 +72,7 @@ tests:
           - { value: 1, labels: '{alertname="ShunterScriptFailing", severity="warning", pool="bad"}' }
           - { value: 1, labels: '{alertname="ShunterSlowFirstToken", severity="warning", pool="bad"}' }
           - { value: 1, labels: '{alertname="ShunterQueueNotEmptying", severity="warning", pool="bad"}' }
+          - { value: 1, labels: '{alertname="ShunterCachesFull", severity="warning", pool="bad"}' }
           - { value: 1, labels: '{alertname="ShunterTransfersMissing", severity="warning", pool="bad"}' }
 
     alert_rule_test:

@@ -79,6 +79,13 @@ groups:
         annotations:
           summary: "The queue of pool {{ $labels.pool }} does not empty. It needs more workers."
 
+      - alert: ShunterCachesFull
+        expr: avg_over_time(shunter_waiting_for_room_requests[5m]) >= 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Sessions wait for room in the caches of pool {{ $labels.pool }}. It needs more workers."
+
       - alert: ShunterTransfersMissing
         expr: sum by (pool) (increase(shunter_missing_transfers_total[5m])) > 0
         for: 10m

@@ -23,6 +23,9 @@ const OF_GATEWAY: &[Family<Status>] = &[
 const OF_POOL: &[Family<PoolStatus>] = &[
     ("pool_ready", "Whether the pool has a worker up, or a whole pair.", |pool| pool.ready.into()),
     ("queued_requests", "Requests in the queue behind `hold`.", |pool| pool.queued as f64),
+    ("waiting_for_room_requests", "Queued requests for whose sessions no cache has room.", |pool| {
+        pool.waiting_for_room as f64
+    }),
     ("discovery_errors", "Sources of workers that have a fault.", |pool| pool.discovery_errors.len() as f64),
     ("prefix_blocks", "Entries in the prefix index.", |pool| pool.prefix_blocks as f64),
     ("pool_gateways", "Gateways that share it, this one included; 0 if their store is out of reach.", |pool| {
@@ -42,6 +45,7 @@ const OF_TARGET: &[Family<TargetStatus>] = &[
     ("target_outside_requests", "Open requests from elsewhere.", |target| target.outside),
     ("target_queued_tokens", "Prompt tokens still to prefill.", |target| target.queued_tokens),
     ("target_kv_usage_ratio", "The part of the KV cache in use.", |target| target.kv_usage),
+    ("target_live_context_ratio", "The part of the cache that live sessions take.", |target| target.live_share),
     ("target_prefill_tokens_per_second", "The learned prefill rate.", |target| target.prefill_rate),
     ("target_requests_total", "Requests sent.", |target| target.totals.requests as f64),
     ("target_failures_total", "Failures held against it.", |target| target.totals.failures as f64),

@@ -36,6 +36,9 @@ pub struct PoolStatus {
     pub script_errors: u64,
     pub last_script_error: Option<Diagnostic>,
     pub queued: usize,
+    /// Those of the queued for whose sessions no cache has room.
+    #[serde(default)]
+    pub waiting_for_room: usize,
     pub prefix_blocks: usize,
     /// With `[replicas]`, the gateways that share it, this one included. 0 while the store is out of reach.
     pub gateways: Option<usize>,
@@ -74,6 +77,9 @@ pub struct TargetStatus {
     pub unfetched: u32,
     pub queued_tokens: f64,
     pub kv_usage: f64,
+    /// The part of its cache that live sessions take, whether they are running or between turns.
+    #[serde(default)]
+    pub live_share: f64,
     pub prefill_rate: f64,
     pub totals: Totals,
 }
@@ -135,6 +141,7 @@ impl PoolStatus {
             script_errors: errors.count.load(Ordering::Relaxed),
             last_script_error,
             queued: pool.state.waiting(),
+            waiting_for_room: pool.state.waiting_for_room(),
             prefix_blocks: fleet.prefix_blocks(),
             cache_event_ranks: fleet.live_feeds.load(Ordering::Relaxed),
             gateways,
@@ -191,6 +198,7 @@ impl TargetStatus {
             unfetched,
             queued_tokens: load.queued_tokens.round(),
             kv_usage: load.kv_usage,
+            live_share: load.live_share,
             prefill_rate: load.prefill_rate.round(),
             totals: load.totals,
         }

@@ -13,8 +13,8 @@ use crate::config::WorkerUrl;
 use crate::error::suggestion;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-const COLUMNS: [&str; 12] =
-    ["WORKER", "ROLE", "STATE", "RANK", "OPEN", "OUTSIDE", "PREFILL", "KV", "HITS", "SENT", "FAILED", "NOTES"];
+const COLUMNS: [&str; 13] =
+    ["WORKER", "ROLE", "STATE", "RANK", "OPEN", "OUTSIDE", "PREFILL", "KV", "LIVE", "HITS", "SENT", "FAILED", "NOTES"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -132,13 +132,17 @@ fn describe_pool(pool: &PoolStatus) -> String {
     let models = if models.is_empty() { "none known" } else { &models };
     let failures =
         pool.last_script_error.as_ref().map(|last| format!("Script errors: {script_errors}; last: {last}\n"));
+    let crowded = match pool.waiting_for_room {
+        0 => String::new(),
+        count => format!("The caches are full; waiting for room: {count}. More workers would let them in.\n"),
+    };
     let unfound: String = pool.discovery_errors.iter().map(|error| format!("Discovery: {error}\n")).collect();
     let shortfalls: BTreeSet<_> = pool.targets.iter().flat_map(|target| &target.shortfalls).collect();
     let shortfalls: String = shortfalls.iter().map(|shortfall| format!("Version: {shortfall}\n")).collect();
     format!(
-        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{unfound}{shortfalls}{}{}",
+        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{crowded}{unfound}{shortfalls}{}{}",
         failures.unwrap_or_default(),
-        table(&COLUMNS, 3..11, pool.targets.iter().map(row))
+        table(&COLUMNS, 3..12, pool.targets.iter().map(row))
     )
 }
 
@@ -161,6 +165,7 @@ fn row(target: &TargetStatus) -> Vec<String> {
         format!("{:.0}", target.outside),
         format!("{:.0}", target.queued_tokens),
         format!("{:.0}%", 100.0 * target.kv_usage),
+        format!("{:.0}%", 100.0 * target.live_share),
         hits,
         totals.requests.to_string(),
         totals.failures.to_string(),

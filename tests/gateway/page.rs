@@ -86,6 +86,18 @@ async fn it_follows_traffic_edits_and_failures() {
 
 #[tokio::test]
 #[ignore = "needs chromium and chromedriver"]
+async fn it_says_when_the_caches_are_full() {
+    crate::status::while_crowded(async |gateway| {
+        let browser = open(gateway).await;
+        browser.shows("#notices", "The caches of pool main are full. Waiting for room: ").await;
+        browser.shows("#charts", "wait for room").await;
+        assert_eq!(browser.complaints().await, json!([]));
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs chromium and chromedriver"]
 async fn it_asks_for_the_token_and_copes_with_a_thousand_targets() {
     let (large, small) = (Engine::sglang().ranks(999).start().await, Engine::sglang().start().await);
     let other = Engine::vllm().models(&["other"]).start().await;

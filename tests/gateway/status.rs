@@ -1,9 +1,11 @@
 //! `shunter status`, and draining a worker.
 
 use std::process::Stdio;
+use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, Lines};
 use tokio::process::{Child, Command};
+use tokio::task::JoinSet;
 
 use crate::support::*;
 
@@ -24,6 +26,69 @@ fn fleet(entries: &[String]) -> String {
     format!("[health]\ninterval = '50ms'\n[pools.main]\npolicy = 'round_robin'\nworkers = [{}]\n", entries.join(", "))
 }
 
+/// Runs `check` while eight agents use a gateway with the default policy, whose one cache holds three of them.
+pub async fn while_crowded(check: impl AsyncFnOnce(&Gateway)) -> Gateway {
+    const CONTEXT_TOKENS: usize = 6000;
+    const TOOL_CALL: Duration = Duration::from_millis(100);
+    let engine = Engine::sglang().start().await;
+    engine.always(Act::Step);
+    let gateway = Gateway::start(&pool_of("main", "cache_aware", &[engine.entry("kv_tokens = 20000")])).await;
+    let mut agents = JoinSet::new();
+    for agent in 0..8 {
+        let address = gateway.address.clone();
+        let turn = chat(&format!("{agent}th ").repeat(CONTEXT_TOKENS)).to_string();
+        agents.spawn(async move {
+            loop {
+                Request::new(&address, "POST", CHAT).body(turn.clone()).send().await;
+                tokio::time::sleep(TOOL_CALL).await;
+            }
+        });
+    }
+    let serve = async {
+        let mut cache = Vec::new();
+        loop {
+            let mut call = engine.call().await;
+            let context = call.request.body.clone();
+            let is_hit = cache.contains(&context);
+            cache.retain(|other| *other != context);
+            cache.insert(0, context);
+            cache.truncate(3);
+            let (cached, prefill_ms) = if is_hit { (CONTEXT_TOKENS, 2) } else { (0, 30) };
+            tokio::time::sleep(Duration::from_millis(prefill_ms)).await;
+            let usage = json!({"prompt_tokens": CONTEXT_TOKENS, "prompt_tokens_details": {"cached_tokens": cached}});
+            call.reply(200, "application/json", &json!({"usage": usage}).to_string()).await;
+        }
+    };
+    tokio::select! {
+        () = serve => {}
+        () = check(&gateway) => {}
+    }
+    gateway
+}
+
+#[tokio::test]
+async fn full_caches_are_shown_with_those_who_wait_for_room() {
+    let gateway = while_crowded(async |gateway| {
+        let waiting = async || gateway.metric("shunter_waiting_for_room_requests", &[]).await;
+        eventually("agents wait for room", async || waiting().await > 0.0).await;
+        let live = async || gateway.metric("shunter_target_live_context_ratio", &[]).await;
+        eventually("the cache is shown full", async || (0.5..1.5).contains(&live().await)).await;
+        eventually("the command says both", async || {
+            let shown = status(gateway, &[]).await.stdout;
+            let cells =
+                |start| shown.lines().find(|line| line.trim_start().starts_with(start)).unwrap().split_whitespace();
+            let (_, live) = cells("WORKER").zip(cells("http://")).find(|(title, _)| *title == "LIVE").unwrap();
+            shown.contains("The caches are full; waiting for room: ")
+                && live.trim_end_matches('%').parse::<u32>().unwrap() > 50
+        })
+        .await;
+    })
+    .await;
+
+    eventually("nobody waits", async || gateway.status().await["pools"][0]["waiting_for_room"] == 0).await;
+    assert!(!status(&gateway, &[]).await.stdout.contains("waiting for room"));
+}
+
 #[tokio::test]
 async fn the_table_has_each_rank_and_what_is_wrong() {
     let (good, dead) = (Engine::sglang().ranks(2).start().await, Engine::sglang().start().await);
@@ -36,7 +101,7 @@ async fn the_table_has_each_rank_and_what_is_wrong() {
     let rows = Vec::from_iter(shown.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
     assert!(shown.contains("not in force: shunter.toml:2:1"), "{shown}");
     assert!(shown.contains("pool main: ready; policy: round_robin"), "{shown}");
-    assert!(rows.contains(&format!("{} regular up 1 0 0 0 0% - 0 0 zone=b", good.url)), "{shown}");
+    assert!(rows.contains(&format!("{} regular up 1 0 0 0 0% 0% - 0 0 zone=b", good.url)), "{shown}");
     let is_explained = |row: &String| row.starts_with(&format!("{} regular down", dead.url)) && row.contains("refused");
     assert!(rows.iter().any(is_explained), "{shown}");
 }

@@ -38,6 +38,15 @@ const CHARTS = [
     ],
   },
   {
+    title: "Live sessions",
+    format: percent,
+    least: 1,
+    series: [
+      { name: "liveMean", label: "of caches", tone: "first" },
+      { name: "waitingForRoom", label: "wait for room", tone: "plain", ownUnit: count },
+    ],
+  },
+  {
     title: "Cache hits",
     format: percent,
     least: 1,

@@ -36,6 +36,7 @@ export class History {
     /** @type {(name: "first_token" | "duration" | "queue_wait", part: number) => number} */
     const quantileOf = (name, part) => quantile(now.activity[name], then === now ? [] : then.activity[name], part);
     const { predicted, reported } = this.trend(now.pool.targets.filter((target) => !isFedByPrefill(target)));
+    const shares = now.pool.targets.filter(({ state }) => state === "up").map((target) => target.live_share);
     this.points = this.points.filter((point) => now.at - point.at < SPAN);
     this.points.push({
       at: now.at,
@@ -48,6 +49,8 @@ export class History {
       duration95: quantileOf("duration", 0.95),
       wait95: quantileOf("queue_wait", 0.95),
       held: now.pool.queued,
+      liveMean: shares.reduce((sum, share) => sum + share, 0) / shares.length,
+      waitingForRoom: now.pool.waiting_for_room,
       predicted,
       reported,
     });

@@ -95,6 +95,12 @@ function summary({ open_requests, reloads, uptime_seconds, version }) {
 /** @type {(tone: string, title: string, text: string, ...more: import("./dom.js").Child[]) => Element} */
 const notice = (tone, title, text, ...more) => h(`div.notice.${tone}`, h("p", h("b", title), " ", text), more);
 
+/** @param {Pool} pool */
+function fullCaches({ name, waiting_for_room }) {
+  const text = `Waiting for room: ${several(waiting_for_room, "request")}. More workers would let them in.`;
+  return notice("warn", `The caches of pool ${name} are full.`, text);
+}
+
 function notices() {
   if (!live) return [];
   const { reloads, needs_restart, stopping, pools } = live.status;
@@ -112,6 +118,7 @@ function notices() {
     ...pools.flatMap(({ name, discovery_errors }) =>
       discovery_errors.map((fault) => notice("warn", `Discovery has a fault in pool ${name}.`, fault)),
     ),
+    ...pools.filter((pool) => pool.waiting_for_room > 0).map(fullCaches),
     pools.some((pool) => pool.gateways === 0) &&
       notice("warn", "The replicas' store is out of reach.", "This gateway routes by what it sees itself."),
     stopping && notice("warn", "The gateway is stopping.", "It exits once its open requests have ended."),

@@ -10,7 +10,7 @@ const SMALL = 16;
 const SHADES = 4;
 
 /** @typedef {Target & import("./history.js").Trend & {open: number}} Row */
-/** @typedef {"open" | "queued_tokens" | "kv_usage" | "rate" | "reported" | "predicted"} Figure */
+/** @typedef {"open" | "queued_tokens" | "kv_usage" | "live_share" | "rate" | "reported" | "predicted"} Figure */
 /** @typedef {{name: Figure, title: string, hint: string, format: (value: number) => string, full?: number}} Column */
 
 /** @type {Column[]} A column that has a bar says how much fills it, at the least. */
@@ -18,6 +18,13 @@ const COLUMNS = [
   { name: "open", title: "Open", hint: "Open requests, from this gateway and elsewhere", format: count, full: 8 },
   { name: "queued_tokens", title: "To prefill", hint: "Prompt tokens still to prefill", format: count, full: 8000 },
   { name: "kv_usage", title: "KV cache", hint: "The part in use", format: percent, full: 1 },
+  {
+    name: "live_share",
+    title: "Live",
+    hint: "The part of the cache that live sessions take",
+    format: percent,
+    full: 1,
+  },
   { name: "rate", title: "Sent/s", hint: `Requests a second, over ${WINDOW} s`, format: rate, full: 1 },
   { name: "reported", title: "Hits", hint: "Prompt tokens that the engine reports as cached", format: percent },
   { name: "predicted", title: "Predicted", hint: "Prompt tokens that the gateway expected cached", format: percent },

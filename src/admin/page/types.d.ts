@@ -30,6 +30,7 @@ interface Pool {
   script_errors: number;
   last_script_error: Diagnostic | null;
   queued: number;
+  waiting_for_room: number;
   discovery_errors: string[];
   gateways: number | null;
   targets: Target[];
@@ -47,6 +48,7 @@ interface Target {
   outside: number;
   queued_tokens: number;
   kv_usage: number;
+  live_share: number;
   totals: Totals;
 }
 
