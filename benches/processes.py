@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-LISTEN, ADMIN = 28000, 28001
-SERVER = f'[server]\nlisten = "127.0.0.1:{LISTEN}"\nadmin = "127.0.0.1:{ADMIN}"\n'
+# A gateway's admin listener is on the port after its own.
+LISTEN = 28000
 
 
 @contextmanager
@@ -25,21 +25,26 @@ def running(core: int, folder: Path, *command: str) -> Iterator[int]:
 
 
 @contextmanager
-def gateway(binary: Path, folder: Path, config: str) -> Iterator[int]:
+def gateway(
+    binary: Path, folder: Path, config: str, port: int = LISTEN
+) -> Iterator[int]:
     """Alone on the first core, with every worker up."""
-    (folder / "shunter.toml").write_text(SERVER + config)
+    server = f'[server]\nlisten = "127.0.0.1:{port}"\nadmin = "127.0.0.1:{port + 1}"\n'
+    (folder / "shunter.toml").write_text(server + config)
     with running(0, folder, str(binary), "serve", "--config", "shunter.toml") as pid:
-        wait_for(lambda: all(target["state"] == "up" for target in pool()["targets"]))
+        wait_for(
+            lambda: all(target["state"] == "up" for target in pool(port)["targets"])
+        )
         yield pid
 
 
-def admin(path: str) -> bytes:
-    with urllib.request.urlopen(f"http://127.0.0.1:{ADMIN}{path}") as answer:
+def admin(path: str, port: int = LISTEN) -> bytes:
+    with urllib.request.urlopen(f"http://127.0.0.1:{port + 1}{path}") as answer:
         return bytes(answer.read())
 
 
-def pool() -> Any:
-    return json.loads(admin("/status"))["pools"][0]
+def pool(port: int) -> Any:
+    return json.loads(admin("/status", port))["pools"][0]
 
 
 def wait_for(condition: Callable[[], bool]) -> None:
