@@ -1,6 +1,8 @@
 //! Learns how much a pool's caches really hold, as a multiple of what the engines report. A host cache makes it more,
 //! and other clients or a sliding window can make it less.
 
+use serde::{Deserialize, Serialize};
+
 const PROBES_PER_ESTIMATE: usize = 24;
 /// While contexts near the limit are found cached, it rises by this factor with each estimate.
 const GROWTH: f64 = 1.005;
@@ -13,14 +15,14 @@ const LEAST: f64 = 0.2;
 pub const MOST: f64 = 8.0;
 
 /// A turn that came back to its target.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Probe {
     /// The size of cache that it took to keep its context, as a multiple of the reported one.
     pub depth: f64,
     pub is_hit: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Capacity {
     limit: Option<f64>,
     /// Set once nothing has been found cached at any depth, until something is.

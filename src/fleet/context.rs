@@ -32,7 +32,7 @@ pub struct Footprint {
 }
 
 /// A session up to the end of its last turn.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct History {
     pub turns: u32,
     /// That turn's prompt and answer.

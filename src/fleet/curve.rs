@@ -3,6 +3,8 @@
 //! The fit is of time against work, never of throughput, so traffic that we hold back cannot lower it. It is made of
 //! medians, so outliers do not move it. Where more work has not clearly taken longer, it names no rate at all.
 
+use serde::{Deserialize, Serialize};
+
 use crate::clock::Seconds;
 
 const KEPT: usize = 64;
@@ -20,7 +22,7 @@ const QUICK_QUANTILE: f64 = 0.25;
 const SLOPE_SPREAD: f64 = 1.2;
 
 /// One first token.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Sample {
     pub sent: Seconds,
     pub latency: Seconds,
@@ -52,6 +54,12 @@ impl Curve {
     /// `None` until there are enough samples.
     pub fn fit(&self) -> Option<Fit> {
         self.fit
+    }
+
+    /// Oldest first.
+    pub fn samples(&self) -> Vec<Sample> {
+        let (newer, older) = self.samples.split_at(self.seen % KEPT);
+        [older, newer].concat()
     }
 
     pub fn cap_delay(&mut self, most: Seconds) {

@@ -6,7 +6,6 @@ use super::claim::Claim;
 use super::curve::Sample;
 use super::event::FleetEvent;
 use super::loads::Loads;
-use super::room::Turn;
 use super::state::Fleet;
 use super::worker::Target;
 use crate::clock::Seconds;
@@ -29,7 +28,6 @@ pub struct Lease {
     ahead: f64,
     /// `None` until the answer begins.
     last_heard: Option<Seconds>,
-    turn: Option<Box<Turn>>,
 }
 
 /// How much of the fleet's history a decision has taken into account. `None` accepts whatever has happened since.
@@ -119,18 +117,10 @@ impl Lease {
         } else {
             load.mirrored += 1;
         }
-        let turn = claim.footprint.map(|footprint| Box::new(loads.begin_turn(claim.target.slot, footprint, now)));
-        Self {
-            claim,
-            fleet: fleet.clone(),
-            id,
-            prefill_slot,
-            is_prefill: false,
-            sent: now,
-            ahead,
-            last_heard: None,
-            turn,
+        if let Some(footprint) = claim.footprint {
+            loads.begin_turn(claim.target.slot, id, footprint, now);
         }
+        Self { claim, fleet: fleet.clone(), id, prefill_slot, is_prefill: false, sent: now, ahead, last_heard: None }
     }
 
     pub fn target(&self) -> &Target {
@@ -173,7 +163,7 @@ impl Lease {
             load.backlog.first_token(self.id, now, model);
             let tokens = self.ahead + f64::from(*work);
             // A prompt that was computed again says nothing of the work that we had reckoned with.
-            if self.turn.as_mut().is_none_or(|turn| turn.was_cached(latency, self.ahead, model)) {
+            if load.turns.get_mut(&self.id).is_none_or(|turn| turn.was_cached(latency, self.ahead, model)) {
                 let sample = Sample { sent: self.sent, latency, work: *work as f32, tokens: tokens as f32 };
                 load.speed.saw_first_token(sample, load.reported.reading.waiting > 0.0, &mut loads.speed, targets);
             }
@@ -218,15 +208,17 @@ impl Lease {
             let turnover = (now - self.sent) / slots.max(load.inflight.into());
             loads.turnover += TURNOVER_GAIN * (turnover - loads.turnover);
         }
-        loads.work_clock(now);
-        if let Some(turn) = &mut self.turn {
+        if let Some(turn) = load.turns.get_mut(&self.id) {
             turn.output_tokens = output_tokens;
         }
+        loads.work_clock(now);
     }
 
     /// The engine has said how much of the prompt it had cached.
     pub fn saw_usage(&mut self, prompt_tokens: u64, cached_tokens: u64) {
-        if let Some(turn) = &mut self.turn {
+        if self.claim.footprint.is_some()
+            && let Some(turn) = self.fleet.loads.lock().slots[self.claim.target.slot].turns.get_mut(&self.id)
+        {
             turn.saw_cached_share(cached_tokens as f64 / prompt_tokens.max(1) as f64);
         }
     }
@@ -251,8 +243,8 @@ impl Drop for Lease {
         if let Some(count) = self.claim.tenant.as_ref().and_then(|tenant| loads.by_tenant.get_mut(tenant)) {
             *count -= 1;
         }
-        if let Some(turn) = &self.turn {
-            loads.end_turn(self.claim.target.slot, turn, self.is_answered());
+        if let Some(turn) = loads.slots[self.claim.target.slot].turns.remove(&self.id) {
+            loads.end_turn(self.claim.target.slot, &turn, self.is_answered());
         }
         let load = &mut loads.slots[self.claim.target.slot];
         load.inflight -= 1;

@@ -1,5 +1,6 @@
 //! All that is known of one target, and the figures that are read from it.
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
@@ -9,6 +10,7 @@ use super::pace::{Pace, PoolPace};
 use super::reported::{Mark, Reading, Reported};
 use super::residents::Residents;
 use super::speed::{Model, PoolSpeed, Speed};
+use super::turn::Turn;
 use crate::clock::Seconds;
 
 /// A request that a full engine keeps waiting counts as at least this much prefill, however short its prompt.
@@ -46,6 +48,8 @@ pub struct Load {
     /// What its engine reports that its cache holds.
     pub kv_tokens: f64,
     pub residents: Residents,
+    /// The sessions' turns that it is running, by lease.
+    pub turns: HashMap<u64, Turn>,
     pub health: Health,
     pub watchdog: Watchdog,
     pub totals: Totals,
@@ -175,7 +179,7 @@ impl Facts<'_> {
     /// How long a new request would wait for a running one to end, in an engine that runs only so many.
     fn wait_for_slot(self) -> Seconds {
         let Some(slots) = self.load.reported.slots.limit() else { return 0.0 };
-        (f64::from(self.load.inflight) + 1.0 - slots).max(0.0) * self.turnover
+        (f64::from(self.load.inflight) + 1.0 - self.load.reported.unseen - slots).max(0.0) * self.turnover
     }
 
     /// The prefill of the requests that a full engine has beyond its window.

@@ -3,6 +3,8 @@
 //! A target is slow only if all of its latest answers were, against the pool's quicker ones. Chance and a passing load
 //! seldom do that, and one quick answer clears it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::clock::Seconds;
 
 const POOL_ANSWERS: usize = 64;
@@ -15,7 +17,7 @@ const LEAST_RATIO: f64 = 1.25;
 const MEMORY_ROUNDS: f64 = 64.0;
 
 /// The latest answers' seconds for each output token.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Ring<const N: usize> {
     paces: Vec<f32>,
     seen: usize,
@@ -31,7 +33,7 @@ impl<const N: usize> Ring<N> {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PoolPace {
     ring: Ring<POOL_ANSWERS>,
     /// Its lower quartile and its median.
@@ -40,7 +42,7 @@ pub struct PoolPace {
     rounds: f64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Pace {
     ring: Ring<TARGET_ANSWERS>,
     quickest: Option<f32>,

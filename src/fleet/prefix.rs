@@ -129,18 +129,41 @@ impl PrefixIndex {
     pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
         let Some(cache) = self.caches.get_mut(slot) else { return };
         let fitting = prompt.partition_point(|block| u64::from(block.end) <= cache.max_tokens).min(cache.max_blocks);
-        let mut stored = 0;
+        let before = cache.guessed.len();
         for (index, block) in prompt[..fitting].iter().enumerate().rev() {
             let tokens = block.end - index.checked_sub(1).map_or(0, |before| prompt[before].end);
-            if cache.guessed.put(block.hash, tokens).is_none() {
-                cache.tokens += u64::from(tokens);
-                self.blocks.add(block.hash, cache.id);
-                stored += 1;
-            }
+            cache.store(&mut self.blocks, block.hash, tokens);
         }
+        let stored = cache.guessed.len() - before;
         // A new block can be sixteen times the size of an old one.
         cache.evict(&mut self.blocks, 16 * DROPPED_PER_STORE * stored);
         self.drop_retired(DROPPED_PER_STORE * stored);
+    }
+
+    /// Each guessed block's hash and own tokens, oldest first.
+    pub fn guesses(&self, slot: usize) -> Vec<(u64, u32)> {
+        self.caches[slot].guessed.iter().rev().map(|(hash, tokens)| (*hash, *tokens)).collect()
+    }
+
+    /// Enters another index's `guesses`.
+    pub fn restore(&mut self, slot: usize, guesses: &[(u64, u32)]) {
+        let cache = &mut self.caches[slot];
+        for (hash, tokens) in guesses {
+            cache.store(&mut self.blocks, *hash, *tokens);
+        }
+        cache.evict(&mut self.blocks, usize::MAX);
+    }
+
+    /// Each block at which a shared prefix ends.
+    pub fn shared_ends(&self) -> Vec<u64> {
+        let blocks = self.blocks.0.iter().flatten();
+        blocks.filter(|(_, holders)| holders.forks >= SHARED_AFTER_FORKS).map(|(hash, _)| *hash).collect()
+    }
+
+    pub fn restore_shared_end(&mut self, hash: u64) {
+        if let Some(holders) = self.blocks.shard(hash).get_mut(&hash) {
+            holders.forks = SHARED_AFTER_FORKS;
+        }
     }
 
     pub fn remove(&mut self, slot: usize, hash: u64) {
@@ -213,6 +236,13 @@ impl PrefixIndex {
 impl Cache {
     fn is_empty(&self) -> bool {
         self.guessed.is_empty() && self.confirmed.is_empty()
+    }
+
+    fn store(&mut self, blocks: &mut Blocks, hash: u64, tokens: u32) {
+        if self.guessed.put(hash, tokens).is_none() {
+            self.tokens += u64::from(tokens);
+            blocks.add(hash, self.id);
+        }
     }
 
     fn remove(&mut self, blocks: &mut Blocks, hash: u64) {

@@ -49,6 +49,8 @@ pub struct Reported {
     pub window: Option<f64>,
     /// Our prefill in the queue of such an engine.
     pub waiting_tokens: f64,
+    /// Our requests that it did not count, since they were still on their way or past their last step.
+    pub unseen: f64,
     pub slots: Slots,
     ended: f64,
 }
@@ -103,6 +105,7 @@ impl Reported {
             outside_tokens,
             window,
             waiting_tokens,
+            unseen,
             slots: self.slots.after(reading),
             ended: after.ended(),
         }

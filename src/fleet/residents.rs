@@ -33,6 +33,11 @@ impl Residents {
         self.live_tokens
     }
 
+    /// Oldest first, each with the time at which it paused.
+    pub fn paused(&self) -> impl Iterator<Item = (Footprint, Seconds)> {
+        self.paused.iter().map(|paused| (paused.footprint, paused.since))
+    }
+
     pub fn holds(&self, anchor: u64) -> bool {
         self.position(anchor).is_some()
     }
@@ -50,7 +55,7 @@ impl Residents {
 
     /// A running context is to be waited for, with its answer.
     pub fn pause(&mut self, mut footprint: Footprint, output_tokens: u32, now: Seconds) {
-        footprint.own_tokens = footprint.own_tokens.saturating_add(output_tokens);
+        footprint.own_tokens += output_tokens;
         self.live_tokens += f64::from(output_tokens);
         self.paused.push_back(Paused { footprint, since: now });
     }

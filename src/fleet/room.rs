@@ -8,8 +8,8 @@ use super::context::{Footprint, History};
 use super::loads::Loads;
 use super::prefix::Match;
 use super::sessions::Session;
-use super::speed::Model;
 use super::state::Fleet;
+use super::turn::Turn;
 use super::worker::Target;
 use crate::clock::Seconds;
 use crate::request::Prompt;
@@ -20,10 +20,6 @@ const FILL: f64 = 0.95;
 /// each target's prefill rate. A saturated target is asked for more than it serves, so less will do there.
 const LEAST_DEMAND: f64 = 0.8;
 const LEAST_SATURATED_DEMAND: f64 = 0.55;
-/// A turn has missed if this share of its own context had to be computed again.
-const MISSED_SHARE: f64 = 0.3;
-/// A first token tells a miss from a hit only if the miss would take this many times the delay.
-const TELLING_DELAYS: f64 = 4.0;
 /// The room of a target whose cache needs no protecting.
 const AMPLE: f64 = 1e12;
 
@@ -38,41 +34,8 @@ pub struct Recognised {
     pub home: Option<usize>,
 }
 
-/// A turn that is running.
-pub(super) struct Turn {
-    footprint: Footprint,
-    history: History,
-    /// If it has come back to its target: what that will show, as far as is known yet.
-    probe: Option<Probe>,
-    /// The tokens of its own that should be cached there.
-    expected: f64,
-    pub output_tokens: u64,
-}
-
-impl Turn {
-    /// Judges by the time of the first token, behind `ahead` tokens of others, whether its context was still cached.
-    /// False if it was not, or may not have been.
-    pub fn was_cached(&mut self, latency: Seconds, ahead: f64, model: Model) -> bool {
-        let Some(probe) = &mut self.probe else { return true };
-        let new_tokens = f64::from(self.footprint.own_tokens) - self.expected;
-        let missed = MISSED_SHARE * self.expected / model.rate;
-        if let Some(delay) = model.delay.filter(|delay| missed > TELLING_DELAYS * delay) {
-            probe.is_hit = latency < delay + (ahead + new_tokens) / model.rate + missed;
-        }
-        probe.is_hit
-    }
-
-    /// The engine's own word is better than any such guess.
-    pub fn saw_cached_share(&mut self, share: f64) {
-        if let Some(probe) = &mut self.probe {
-            let cached = share * f64::from(self.footprint.tokens()) - f64::from(self.footprint.prefix_tokens);
-            probe.is_hit = cached > (1.0 - MISSED_SHARE) * self.expected;
-        }
-    }
-}
-
 impl Loads {
-    pub(super) fn begin_turn(&mut self, slot: usize, footprint: Footprint, now: Seconds) -> Turn {
+    pub(super) fn begin_turn(&mut self, slot: usize, lease: u64, footprint: Footprint, now: Seconds) {
         let session = self.sessions.begin_turn(&footprint, now);
         let history = session.map_or(History { started: now, ..History::default() }, |session| session.history);
         let resumed = session.zip(footprint.previous).and_then(|(Session { home, .. }, anchor)| {
@@ -84,27 +47,19 @@ impl Loads {
         load.residents.start(&footprint);
         self.expire(slot, now);
         let expected = f64::from(history.tokens.min(footprint.tokens()).saturating_sub(footprint.prefix_tokens));
-        Turn { footprint, history, probe, expected, output_tokens: 0 }
+        self.slots[slot].turns.insert(lease, Turn { footprint, history, probe, expected, output_tokens: 0 });
     }
 
     /// A turn that was never answered leaves nothing to wait for.
     pub(super) fn end_turn(&mut self, slot: usize, turn: &Turn, is_answered: bool) {
-        let Turn { footprint, history, probe, output_tokens, .. } = *turn;
         let residents = &mut self.slots[slot].residents;
         if !is_answered {
-            return residents.stop(&footprint);
+            return residents.stop(&turn.footprint);
         }
-        let output = output_tokens.min(u64::from(u32::MAX / 4)) as u32;
-        residents.pause(footprint, output, self.now);
-        let history = History {
-            turns: history.turns + 1,
-            tokens: footprint.tokens().saturating_add(output),
-            output_tokens: history.output_tokens + output_tokens,
-            ended: self.now,
-            ..history
-        };
-        self.sessions.end_turn(&footprint, Session { history, home: slot });
-        if let Some(probe) = probe {
+        let history = turn.history_at_end(self.now);
+        residents.pause(turn.footprint, history.tokens - turn.footprint.tokens(), self.now);
+        self.sessions.end_turn(&turn.footprint, Session { history, home: slot });
+        if let Some(probe) = turn.probe {
             self.sessions.capacity.add(probe);
         }
     }

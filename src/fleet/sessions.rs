@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use foldhash::fast::RandomState;
 use lru::LruCache;
+use serde::{Deserialize, Serialize};
 
 use super::capacity::Capacity;
 use super::context::{Footprint, History};
@@ -41,6 +42,15 @@ pub struct Sessions {
     recent_tokens: f64,
     at: Seconds,
     pub capacity: Capacity,
+}
+
+/// What holds of a pool's sessions as a whole.
+#[derive(Serialize, Deserialize)]
+pub struct Habits {
+    returns: Vec<(u64, f64)>,
+    pauses: Vec<Seconds>,
+    recent_tokens: f64,
+    capacity: Capacity,
 }
 
 impl Default for Sessions {
@@ -103,6 +113,26 @@ impl Sessions {
         if let Some(id) = footprint.session {
             put_within(&mut self.by_id, MAX_SESSIONS, id, footprint.anchor);
         }
+    }
+
+    pub fn habits(&self) -> Habits {
+        let returns = self.returns.iter().rev().map(|(kind, rate)| (*kind, *rate)).collect();
+        Habits {
+            returns,
+            pauses: self.pauses.clone(),
+            recent_tokens: self.recent_tokens,
+            capacity: self.capacity.clone(),
+        }
+    }
+
+    pub fn restore(&mut self, habits: Habits, now: Seconds) {
+        for (kind, rate) in habits.returns {
+            self.returns.put(kind, rate);
+        }
+        habits.pauses.into_iter().for_each(|pause| self.saw_pause(pause));
+        self.recent_tokens = habits.recent_tokens;
+        self.at = now;
+        self.capacity = habits.capacity;
     }
 
     fn saw_pause(&mut self, pause: Seconds) {

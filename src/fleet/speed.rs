@@ -81,6 +81,10 @@ impl Speed {
         pool.model_of(self.curve.fit().or(pool.curve.fit()))
     }
 
+    pub fn samples(&self) -> Vec<Sample> {
+        self.curve.samples()
+    }
+
     /// `has_queue` says that the engine keeps requests waiting. Their latency must not then pass for a longer delay.
     pub fn saw_first_token(&mut self, sample: Sample, has_queue: bool, pool: &mut PoolSpeed, targets: usize) {
         let known = self.curve.fit().filter(|_| has_queue);

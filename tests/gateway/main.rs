@@ -34,6 +34,7 @@ mod requests;
 mod resume;
 mod retries;
 mod routes;
+mod routing;
 mod setup;
 mod status;
 mod stub;

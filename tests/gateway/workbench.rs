@@ -177,3 +177,35 @@ async fn the_demo_says_that_it_is_simulated_and_reports_its_cache() {
     assert!(ask().await["choices"][0]["message"]["content"].as_str().unwrap().contains("simulated"));
     assert_eq!(ask().await["usage"]["prompt_tokens_details"]["cached_tokens"], 1024);
 }
+
+#[tokio::test]
+async fn the_first_releases_default_policy_passes_its_cases() {
+    let run = Folder::new().run(&["test", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released")]).await;
+    assert!(run.code == Some(0) && run.stdout.contains("15 passed"), "{run:?}");
+}
+
+#[tokio::test]
+async fn a_case_can_state_any_fact_and_a_misspelt_one_is_named() {
+    let folder = Folder::new().file("p.rhai", "fn pick(req, targets) { targets.max_by(targets.prefill_rate) }");
+    for (fact, words) in [("prefill_rate", "1 passed"), ("prefil_rate", "did you mean `prefill_rate`")] {
+        let targets = format!("targets = [{{ name = 'a' }}, {{ name = 'b', {fact} = 90_000 }}]");
+        folder.write("p.test.toml", format!("[[case]]\nname = 'c'\n{targets}\nexpect = 'b'"));
+        let run = folder.run(&["test", "p.rhai"]).await;
+        assert!((run.stdout.clone() + &run.stderr).contains(words), "{run:?}");
+    }
+}
+
+#[tokio::test]
+async fn sessions_replay_in_a_closed_loop_from_their_own_file_or_from_a_trace() {
+    let turn = |blocks: u32| json!({"pause": 5, "output": 20, "blocks": [[1, blocks]]});
+    let sessions = json!({"turns": [turn(64), turn(128), turn(192)]});
+    let folder = Folder::new().file("s.jsonl", format!("\u{feff}\r\n{sessions}\r\n")).file("t.jsonl", trace());
+    for file in ["s.jsonl", "t.jsonl"] {
+        let args = [file, "--agents", "2,4", "--seconds", "400", "--shared-tokens", "0", "--policy", "cache_aware"];
+        let runs = replay(&folder, &args).await;
+        let figure = |run: usize, name: &str| runs[run][name].as_f64().unwrap();
+        assert!((figure(1, "answers_per_s") / figure(0, "answers_per_s") - 2.0).abs() < 0.2, "{runs:?}");
+        assert!((figure(1, "hit_rate") - 0.5).abs() < 0.02, "{runs:?}");
+    }
+    assert!(folder.run(&["replay", "s.jsonl"]).await.stderr.contains("--agents"));
+}

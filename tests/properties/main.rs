@@ -9,6 +9,7 @@ mod prefix;
 mod prompt;
 mod resume;
 mod scheduler;
+mod simulated;
 mod sweep;
 
 /// Runs `property` with a generator for each of `count` seeds.

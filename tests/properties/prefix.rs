@@ -52,3 +52,24 @@ fn a_prefix_is_shared_by_many_conversations_but_not_by_the_turns_of_one() {
         assert_eq!(index.find(&prefix).shared_tokens, shared);
     }
 }
+
+#[test]
+fn a_forgotten_target_holds_nothing_at_once_and_takes_nothing_from_the_others() {
+    for_seeds(100, |rng| {
+        let mut index = PrefixIndex::default();
+        (0..3).for_each(|slot| index.resize(slot, u64::MAX, usize::MAX));
+        let mut caches = [(); 3].map(|()| Vec::<u64>::new());
+        for _ in 0..300 {
+            let (prompt, slot) = (prompt(rng), rng.usize(..3));
+            let held = prompt.iter().take_while(|block| caches[slot].contains(&block.hash)).count();
+            assert_eq!(index.find(&prompt).cached_tokens(slot), 16 * held as u32);
+            if rng.u8(..20) == 0 {
+                index.forget(slot);
+                caches[slot].clear();
+            } else {
+                index.insert(slot, &prompt);
+                caches[slot].extend(prompt.iter().map(|block| block.hash));
+            }
+        }
+    });
+}

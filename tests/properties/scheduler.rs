@@ -151,17 +151,54 @@ fn room_that_comes_free_during_a_pass_goes_to_the_lowest_order() {
 }
 
 #[test]
-fn thousands_waiting_for_a_busy_rank_do_not_block_another() {
+fn thousands_waiting_for_a_busy_rank_block_none_of_hundreds_of_others() {
     let (pool, (sender, outcomes)) =
-        (pool(&policy(ONE_AT_A_TIME), &[(1, None, 2)], &PoolState::default()), mpsc::channel());
-    let [_busy, freed] = [0, 1].map(|rank| place(&pool, json!({"routed_dp_rank": rank}), 0.0));
-    let join =
-        |rank: u8| wait(&pool, routing(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender);
-    let _tickets: Vec<_> = std::iter::repeat_n(0, 3000).chain([1]).map(join).collect();
+        (pool(&policy(ONE_AT_A_TIME), &[(1, None, 400)], &PoolState::default()), mpsc::channel());
+    let mut running = Vec::from_iter((0..400).map(|rank| place(&pool, json!({"routed_dp_rank": rank}), 0.0)));
+    let join = |rank: u16| {
+        wait(&pool, routing(&pool, json!({"routed_dp_rank": rank, "max_tokens": rank}), 0.0), rank, &sender)
+    };
+    let _tickets: Vec<_> = std::iter::repeat_n(0, 3000).chain(1..400).map(join).collect();
     pass(&pool, 0.0);
-    drop(freed);
+    running.truncate(1);
     pass(&pool, 0.0);
-    assert_eq!(outcomes.try_recv().unwrap().0, 1);
+    assert_eq!(outcomes.try_iter().count(), 399);
+}
+
+#[test]
+fn a_slow_script_gives_up_its_thread_between_waiters() {
+    let (pool, (sender, _outcomes)) =
+        (pool(&policy("fn pick(req, targets) { hold(0) }"), &[(1, None, 1)], &PoolState::default()), mpsc::channel());
+    let _tickets = Vec::from_iter((0..200).map(|_| wait(&pool, routing(&pool, json!({}), 0.0), (), &sender)));
+    let mut driver = Driver::new(0.001);
+    let mut asked = 0;
+    for run in 1..=200 {
+        driver.run(&pool, 0.0, || {
+            asked += 1;
+            0.002
+        });
+        assert_eq!(asked, run);
+    }
+}
+
+#[test]
+fn the_prefill_rate_is_learned_through_delays_and_outliers() {
+    let policy =
+        std::panic::AssertUnwindSafe(policy("fn pick(req, targets) { targets.min_by(targets.queued_tokens) }"));
+    for_seeds(12, |rng| {
+        let pool = pool(&policy, &[(1, None, 1)], &PoolState::default());
+        let rate = rng.choice([1_500.0, 80_000.0]).unwrap();
+        let delay = rng.choice([0.0, 0.04, 1.0]).unwrap();
+        let mut now = 0.0;
+        for number in 0..64 {
+            let body = json!({"messages": [{"content": "word".repeat(rng.usize(200..9000))}], "stream": true});
+            let mut lease = place(&pool, body, now);
+            now += delay + f64::from(lease.claim.tokens) / rate + if number % 16 == 0 { 8.0 } else { 0.0 };
+            lease.first_token(now);
+        }
+        let learned = pool.state.fleet.typical_rate();
+        assert!((learned / rate - 1.0).abs() < 0.1, "learned {learned}, not {rate}");
+    });
 }
 
 #[test]

@@ -1,0 +1,72 @@
+//! What the default policy gets from simulated fleets in closed loops.
+
+use std::num::NonZeroU16;
+
+use shunter::config::{Config, Files, Source};
+use shunter::policy::Policy;
+use shunter::request::{Block, Prompt, mix};
+use shunter::workbench::{Arrival, Figures, Hardware, Layout, Workload, replay};
+
+fn layout(hardware: Hardware, reported_kv_tokens: Option<u64>) -> Layout {
+    let one = NonZeroU16::MIN;
+    Layout { workers: one.saturating_add(1), dp: one, prefill: 0, slow: 0, slow_by: one, reported_kv_tokens, hardware }
+}
+
+fn run(policy: &str, workload: Workload, layout: &Layout, config: &Config) -> Figures {
+    let policy = Policy::load(policy, &Default::default(), &mut Files::default()).unwrap();
+    replay::run(workload, layout, policy.into(), config, |_| {})
+}
+
+fn prompt(session: usize, tokens: u32) -> Prompt {
+    let block = |count: u32| Block { hash: mix((session as u64) << 32 | u64::from(count)), end: 1024 * count };
+    Prompt { tokens, blocks: (1..=tokens / 1024).map(block).collect() }
+}
+
+/// Sessions of 40 turns, whose contexts start between 30,000 and 70,000 tokens and grow.
+fn agent_turn(session: usize, index: usize) -> Option<Arrival> {
+    let pause = (mix((session * 100 + index) as u64) % 20) as f64;
+    let tokens = 30_000 + (mix(session as u64) % 40_000) as u32 + 1000 * index as u32;
+    (index < 40).then(|| Arrival::new(pause, prompt(session, tokens), 100))
+}
+
+#[test]
+fn agents_that_outgrow_the_caches_get_twice_the_turns_whatever_the_engines_report() {
+    let hardware = Hardware { kv_tokens: 1_000_000, ..Hardware::USUAL };
+    for (stream, reported) in [(true, None), (false, None), (true, Some(400_000)), (true, Some(2_000_000))] {
+        let turn = &|session, index| Some(Arrival { stream, ..agent_turn(session, index)? });
+        let workload = Workload::Closed { clients: 50, seconds: 1600.0, turn };
+        let layout = layout(hardware, reported);
+        let [ours, plain] =
+            ["cache_aware", "least_loaded"].map(|name| run(name, workload, &layout, &Config::default()));
+        let figures = [ours.answers_per_s, plain.answers_per_s, ours.ttft_max];
+        assert!(figures[0] > 2.0 * figures[1] && figures[2] < 360.0, "{stream} {reported:?}: {figures:?}");
+        assert_eq!(ours.errors, 0);
+    }
+}
+
+#[test]
+fn prompts_that_never_come_back_are_not_kept_out_however_full_the_caches_are() {
+    let turn = &|session, index| agent_turn(session, index).filter(|_| index == 0);
+    let workload = Workload::Closed { clients: 10, seconds: 1600.0, turn };
+    let layout = layout(Hardware { kv_tokens: 300_000, ..Hardware::USUAL }, None);
+    let [ours, plain] = ["cache_aware", "least_loaded"].map(|name| run(name, workload, &layout, &Config::default()));
+    assert!(ours.answers_per_s > 0.97 * plain.answers_per_s && ours.ttft_max < 60.0, "{}", ours.ttft_max);
+}
+
+#[test]
+fn a_full_fleet_is_divided_by_share() {
+    let text = "[tenants]\na.keys = 'a'\nb = { keys = 'b', share = 2 }\nc = { keys = 'c', share = 3 }".into();
+    let config: Config = Source { name: "config".into(), text }.parse().unwrap();
+    // One tenant has most of the clients, and each has prompts of its own size.
+    let turn = &|client: usize, index: usize| {
+        let (tenant, tokens) = [("b", 1000), ("c", 6000)].get(client % 5).copied().unwrap_or(("a", 3000));
+        let tokens = tokens / 2 + (mix((client << 16 | index) as u64) % u64::from(tokens)) as u32;
+        Some(Arrival { tenant: Some(tenant.into()), ..Arrival::new(0.0, prompt(client << 16 | index, tokens), 20) })
+    };
+    let workload = Workload::Closed { clients: 400, seconds: 160.0, turn };
+    let served = run("cache_aware", workload, &layout(Hardware::USUAL, None), &config).tokens_by_tenant;
+    let total: u64 = served.values().sum();
+    for (tenant, share) in [("a", 1.0), ("b", 2.0), ("c", 3.0)] {
+        assert!((served[tenant] as f64 / total as f64 - share / 6.0).abs() < 0.03, "{served:?}");
+    }
+}
