@@ -181,7 +181,7 @@ def ask(gateway, client, case, name):
     return last["text"], counts
 
 
-def assert_cut_streams_resume(folder, engine, routes, others=()):
+def assert_cut_streams_resume(folder, engine, routes, others=(), equal_share=0.95):
     """Cut streams at seeded points, behind two workers that are both `engine`."""
     chance = random.Random(1)
     cases = [
@@ -221,6 +221,9 @@ def assert_cut_streams_resume(folder, engine, routes, others=()):
 
     rows = zip(answers, map(uncut.get, chosen), cuts.values(), strict=True)
     whole = [row for row in rows if row[0]]
+    for got, wanted, cut in whole:
+        if got[:2] != wanted:
+            print(f"cut at event {cut.event}: {got[:2]} instead of {wanted}")
     equal = sum(got[0] == wanted[0] for got, wanted, _ in whole)
     exact = sum(got[1] == wanted[1] for got, wanted, _ in whole)
     # From the cut to the next request, and from the worker's last byte to the client's.
@@ -239,7 +242,7 @@ def assert_cut_streams_resume(folder, engine, routes, others=()):
     )
     assert len(whole) == CUTS
     assert resumes >= CUTS // 2
-    assert min(equal, exact) >= CUTS * 95 // 100
+    assert min(equal, exact) >= int(CUTS * equal_share)
 
 
 def assert_stream_outlives_a_kill(folder, engines, kill):

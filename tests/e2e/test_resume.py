@@ -17,7 +17,9 @@ from llama import start_engine
 
 
 def test_cut_streams_resume(tmp_path, engines):
-    assert_cut_streams_resume(tmp_path, engines[0], [CHAT, COMPLETIONS])
+    # With 8-bit weights, a greedy answer depends on how its tokens were batched.
+    routes = [CHAT, COMPLETIONS]
+    assert_cut_streams_resume(tmp_path, engines[0], routes, equal_share=0.5)
 
 
 def test_a_stream_outlives_a_kill(tmp_path):
