@@ -33,6 +33,8 @@ pub struct PoolConfig {
     pub default: bool,
     /// The key that the workers want.
     pub api_key: Option<Secret>,
+    /// The key that goes with a trainer's commands: SGLang's `--admin-api-key`. `api_key` if omitted.
+    pub admin_key: Option<Secret>,
     /// Lends `api_key` to clients that have no key themselves, even beyond loopback.
     pub allow_anonymous: bool,
     /// Exact paths that are forwarded unread, such as audio uploads and WebSockets.
@@ -63,6 +65,7 @@ impl Default for PoolConfig {
             models: Vec::new(),
             default: false,
             api_key: None,
+            admin_key: None,
             allow_anonymous: false,
             passthrough: Vec::new(),
             workers: Vec::new(),

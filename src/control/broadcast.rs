@@ -26,7 +26,9 @@ pub fn is_trainer_route(path: &str) -> bool {
 
 /// Gives each worker's result, in the pool's order. Workers that are down are told too, as a paused one counts as down.
 pub async fn broadcast(gateway: &Gateway, served: &ServedPool, command: &Command) -> Vec<Result<(), String>> {
-    let calls = Vec::from_iter(served.pool.workers.iter().map(|worker| tell(served, worker, command)));
+    let admin_key = gateway.snapshot.load().settings.admin_keys.get(&*served.pool.name).cloned();
+    let key = admin_key.as_deref().or(served.key.as_deref());
+    let calls = Vec::from_iter(served.pool.workers.iter().map(|worker| tell(served, worker, key, command)));
     let results: Vec<_> = stream::iter(calls).buffered(ASKED_AT_ONCE).collect().await;
     if command.action == Action::Continue {
         // The trainer's next request must find them up.
@@ -41,10 +43,10 @@ pub async fn broadcast(gateway: &Gateway, served: &ServedPool, command: &Command
     results
 }
 
-async fn tell(served: &ServedPool, worker: &Worker, command: &Command) -> Result<(), String> {
+async fn tell(served: &ServedPool, worker: &Worker, key: Option<&str>, command: &Command) -> Result<(), String> {
     let call = command.call(worker.engine)?;
     let exchange = async {
-        let request = ControlRequest::new(Method::POST, &call.target).bearer(served.key.as_deref());
+        let request = ControlRequest::new(Method::POST, &call.target).bearer(key);
         let mut reply = request.body(call.body.as_bytes()).send(&worker.endpoint, &served.dialer).await?;
         Ok::<_, upstream::Error>(Page { status: reply.status, body: reply.collect(MAX_ANSWER).await? })
     };

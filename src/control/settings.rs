@@ -23,6 +23,8 @@ pub struct Settings {
     pub policies: BTreeMap<String, Arc<Policy>>,
     /// By pool.
     pub worker_keys: BTreeMap<String, Arc<str>>,
+    /// By pool.
+    pub admin_keys: BTreeMap<String, String>,
     /// By pool, for those with `cache_events`.
     pub tokenizers: BTreeMap<String, Arc<Tokenizer>>,
     /// By key.
@@ -66,7 +68,12 @@ impl Settings {
         running: Option<&Self>,
     ) -> Result<Self, ConfigError> {
         let (mut worker_keys, mut tokenizers) = (BTreeMap::new(), BTreeMap::new());
+        let mut admin_keys = BTreeMap::new();
         for (name, pool) in &config.pools {
+            if let Some(secret) = &pool.admin_key {
+                let key = secret.read_one(files).map_err(ConfigError::at(&["pools", name, "admin_key"]))?;
+                admin_keys.insert(name.clone(), key);
+            }
             if let Some(secret) = &pool.api_key {
                 let key = secret.read_one(files).map_err(ConfigError::at(&["pools", name, "api_key"]))?;
                 worker_keys.insert(name.clone(), key.into());
@@ -96,6 +103,7 @@ impl Settings {
             policies,
             worker_ca,
             worker_keys,
+            admin_keys,
             tokenizers,
             needs_restart,
         })

@@ -12,6 +12,7 @@ from typing import IO
 from harness import Server, kill, running
 
 MODEL = "smollm2"
+ADMIN_KEY = "admin-key"
 CONTEXT_TOKENS = 8192
 BLOCK_TOKENS = 32
 # A long prompt takes many steps, between which it can be seen and cancelled.
@@ -86,7 +87,10 @@ class Sglang(Engine):
         return float(sum(used))
 
     def flush(self) -> None:
-        self.wait_until("it flushes", lambda: self.get("/flush_cache").status == 200)
+        key = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        self.wait_until(
+            "it flushes", lambda: self.post("/flush_cache", {}, key).status == 200
+        )
 
 
 @dataclass
@@ -184,6 +188,7 @@ def sglang(ranks: int = 1, role: str | None = None) -> Launch:
         "chunked-prefill-size": STEP_TOKENS,
         "max-total-tokens": 2 * CONTEXT_TOKENS,
         "enable-cache-report": True,
+        "admin-api-key": ADMIN_KEY,
         "kv-events-config": publisher(port),
     }
     venv = os.environ["VENV_SGLANG"]

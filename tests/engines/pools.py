@@ -6,8 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any
 
-from engines import Engine, Vllm
+from engines import ADMIN_KEY, Engine, Vllm
 from harness import Gateway, serve
+
+TRAINERS = f'trainers = ["127.0.0.1"]\nadmin_key = "{ADMIN_KEY}"'
 
 
 def pool(workers: Sequence[Engine], settings: str = "") -> str:

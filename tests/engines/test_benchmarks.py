@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from engines import MODEL, VARIABLES, flags, sglang, started
-from pools import pool
+from pools import TRAINERS, pool
 
 PROMPTS = 3
 
@@ -20,7 +20,7 @@ def engines():
 
 @pytest.fixture
 def config(engines):
-    return pool(engines, 'trainers = ["127.0.0.1"]')
+    return pool(engines, TRAINERS)
 
 
 def run(venv, command, gateway, options):

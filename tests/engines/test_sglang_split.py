@@ -9,7 +9,7 @@ from checks.memory import MemoryChecks, wait_until_busy, wait_until_free
 from checks.split import KilledLegChecks, SplitChecks
 from engines import sglang, started
 from harness import read_reply
-from pools import gateway_for, split_pool
+from pools import TRAINERS, gateway_for, split_pool
 from prompts import (
     CHAT,
     GENERATE,
@@ -32,7 +32,7 @@ def engines():
 
 @pytest.fixture
 def config(engines):
-    return split_pool(*engines)
+    return split_pool(*engines, TRAINERS)
 
 
 def post_to_both(engines, route, body, prefill_rank=0):
@@ -81,7 +81,7 @@ class TestSplit(SplitChecks):
         with gateway.posting(GENERATE, body) as connection:
             wait_until_busy(engines[0])
 
-            assert gateway.admin.post("/abort_request", {"rid": "mine"}).status == 200
+            assert gateway.post("/abort_request", {"rid": "mine"}).status == 200
 
             (aborted,) = documents(read_reply(connection))
         assert aborted["meta_info"]["finish_reason"]["type"] == "abort"

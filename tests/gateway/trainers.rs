@@ -92,6 +92,16 @@ async fn each_engine_is_told_in_its_own_words_even_while_it_is_down() {
 }
 
 #[tokio::test]
+async fn the_admin_key_goes_with_commands_alone() {
+    let engine = Engine::sglang().start().await;
+    let gateway = Gateway::before(&[&engine], &format!("api_key = 'k'\nadmin_key = 'root'\n{LOCAL}")).await;
+    gateway.post("/pause_generation", "").send().await.ok();
+    assert_eq!(engine.last().header("authorization"), Some("Bearer root"));
+    gateway.chat().send().await.ok();
+    assert_eq!(engine.last().header("authorization"), Some("Bearer k"));
+}
+
+#[tokio::test]
 async fn a_flush_reports_each_worker_and_forgets_only_what_is_gone() {
     let [flushed, busy] = Engine::vllm().several().await;
     let generic = Engine::generic().start().await;

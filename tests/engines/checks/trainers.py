@@ -8,7 +8,7 @@ from checks.events import predicted
 from checks.memory import assert_serves, endless, wait_until_free
 from engines import Sglang
 from harness import read_reply
-from pools import pool
+from pools import TRAINERS, pool
 from prompts import CHAT, cached_tokens, fresh_text, request
 
 
@@ -26,7 +26,7 @@ def wait_until_one_is_busy(gateway, engines):
 class TrainerChecks:
     @pytest.fixture
     def config(self, engines):
-        return pool(engines, 'trainers = ["127.0.0.1"]')
+        return pool(engines, TRAINERS)
 
     def test_a_flush_empties_the_caches_and_the_index(self, gateway, engines):
         body = request(CHAT, fresh_text(200))
