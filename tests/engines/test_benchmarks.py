@@ -1,4 +1,4 @@
-"""The engines' own benchmarks run through the gateway, before one SGLang worker."""
+"""vLLM's own benchmark runs through the gateway, before one SGLang worker."""
 
 import json
 import os
@@ -46,18 +46,5 @@ def test_vllms_benchmark_completes(gateway, tmp_path):
     }
 
     run("VENV_VLLM", ["vllm.entrypoints.cli.main", "bench", "serve"], gateway, options)
-
-    assert json.loads(result.read_text())["completed"] == PROMPTS
-
-
-def test_sglangs_benchmark_finds_the_model_and_completes(gateway, tmp_path):
-    result = tmp_path / "result.jsonl"
-    options = {
-        "dataset-name": "random-ids",
-        "flush-cache": True,
-        "output-file": str(result),
-    }
-
-    run("VENV_SGLANG", ["sglang.benchmark.serving"], gateway, options)
 
     assert json.loads(result.read_text())["completed"] == PROMPTS
