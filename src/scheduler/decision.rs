@@ -10,6 +10,7 @@ pub struct Placement {
     pub main: Lease,
 }
 
+#[allow(clippy::large_enum_variant, reason = "nearly every decision is the large one, and a box would allocate")]
 pub enum Decision {
     Go(Placement),
     Hold(Hold),

@@ -1,6 +1,7 @@
 //! The process: its threads, its signals, and its life from start to stop or upgrade.
 
 mod drain;
+mod learned;
 mod listen;
 mod owners;
 pub mod reload;
@@ -107,6 +108,7 @@ async fn start(
     let admin = listen::service(Admin::timed(gateway), admin, None, connections.closing.subscribe())?;
     if let Some(predecessor) = predecessor {
         tokio::join!(gateway.probed(), owners::take_over(gateway));
+        learned::take_over(gateway);
         predecessor.relieve()?;
     }
     let accepting = tokio::spawn(async { _ = tokio::join!(main, admin) });
@@ -152,8 +154,10 @@ async fn replaced(gateway: &Arc<Gateway>, listeners: Listeners, mut signal: Sign
         log::info!("upgrading");
         let offer = owners::offer(gateway);
         let owners = (owners::SOCKET_VARIABLE, offer.as_ref().map_or(Path::new(""), |offer| &offer.socket));
-        match gateway.registry.hand_over(async |workers| upgrade::hand_over(&listeners, &[workers, owners]).await).await
-        {
+        let file = learned::save(gateway).await;
+        let learned = (learned::FILE_VARIABLE, file.as_ref().map_or(Path::new(""), |file| file.path()));
+        let hand_over = async |workers| upgrade::hand_over(&listeners, &[workers, owners, learned]).await;
+        match gateway.registry.hand_over(hand_over).await {
             Ok(pid) => {
                 if let Some(offer) = offer {
                     offer.task.detach();

@@ -184,6 +184,23 @@ async fn upgrades_under_load_fail_no_request() {
 }
 
 #[tokio::test]
+async fn conversations_keep_their_workers_through_an_upgrade() {
+    let engines = Engine::vllm().several::<4>().await;
+    let mut gateway = Gateway::start(&pool("main", "cache_aware", &engines.each_ref())).await;
+    let turn = |conversation: usize| chat(&format!("{conversation} ").repeat(8000));
+    let mut homes = Vec::new();
+    for conversation in 0..8 {
+        homes.push(gateway.post(CHAT, turn(conversation)).send().await.ok().engine());
+    }
+    let _successor = Successor::of(gateway.pid(), &gateway).await;
+    assert!(gateway.exit().await.success());
+    // In this order, a process that knew nothing would deal them out otherwise.
+    for conversation in (0..8).rev() {
+        assert_eq!(gateway.post(CHAT, turn(conversation)).send().await.ok().engine(), homes[conversation]);
+    }
+}
+
+#[tokio::test]
 async fn a_replaced_process_answers_each_of_its_connections_once_more() {
     let (engine, mut gateway) = one_worker().await;
     let stream = engine.streaming(gateway.post(CHAT, streamed_chat("hi"))).await;
