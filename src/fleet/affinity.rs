@@ -56,6 +56,8 @@ impl Fleet {
     /// Takes a rank to have nothing cached.
     pub fn forget_prefixes(&self, slot: usize) {
         self.index.lock().forget(slot);
+        // Otherwise its sessions' misses would be taken for a sign of a small cache.
+        self.loads.lock().slots[slot].residents.expire(f64::MAX, 0.0);
     }
 
     /// The id of the target that last served a session.

@@ -62,6 +62,8 @@ impl Loads {
         if let Some(probe) = turn.probe {
             self.sessions.capacity.add(probe);
         }
+        // In an overfull cache, the next request in the engine's queue takes this one's place at once.
+        self.expire(slot, self.now);
     }
 
     pub(super) fn expire(&mut self, slot: usize, now: Seconds) {

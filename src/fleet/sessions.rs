@@ -12,8 +12,8 @@ use crate::clock::Seconds;
 
 const MAX_SESSIONS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 const MAX_KINDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-/// The weight of one prompt in its kind's rate of return.
-const RETURN_GAIN: f64 = 0.01;
+/// The weight of one prompt in its kind's rate of return, and in the time from turn to turn.
+const GAIN: f64 = 0.01;
 const PAUSES_KEPT: usize = 256;
 const PAUSES_PER_ESTIMATE: usize = 16;
 /// A session is waited for this many times as long as this share of pauses last.
@@ -38,7 +38,9 @@ pub struct Sessions {
     pauses: Vec<Seconds>,
     seen_pauses: usize,
     horizon: Option<Seconds>,
-    /// The recent turns' own tokens, cached or not, as of `at`. They fade over the horizon.
+    /// The mean time from one turn of a session to its next.
+    cycle: Seconds,
+    /// The recent turns' own tokens, cached or not, as of `at`. They fade over the `window`.
     recent_tokens: f64,
     at: Seconds,
     pub capacity: Capacity,
@@ -49,6 +51,7 @@ pub struct Sessions {
 pub struct Habits {
     returns: Vec<(u64, f64)>,
     pauses: Vec<Seconds>,
+    cycle: Seconds,
     recent_tokens: f64,
     capacity: Capacity,
 }
@@ -62,6 +65,7 @@ impl Default for Sessions {
             pauses: Vec::new(),
             seen_pauses: 0,
             horizon: None,
+            cycle: 0.0,
             recent_tokens: 0.0,
             at: 0.0,
             capacity: Capacity::default(),
@@ -90,7 +94,12 @@ impl Sessions {
 
     /// The prompt tokens a second that the pool would have to prefill if it kept no session's context.
     pub fn uncached_demand(&self, now: Seconds) -> f64 {
-        self.horizon.map_or(0.0, |horizon| self.recent_tokens * ((self.at - now).min(0.0) / horizon).exp() / horizon)
+        self.window().map_or(0.0, |window| self.recent_tokens * ((self.at - now).min(0.0) / window).exp() / window)
+    }
+
+    /// Long enough for most sessions to send a turn, whether their time goes in pausing or in running.
+    fn window(&self) -> Option<Seconds> {
+        self.horizon.map(|horizon| horizon.max(self.cycle))
     }
 
     /// Notes that a turn has been sent, and gives its session so far.
@@ -98,12 +107,13 @@ impl Sessions {
         let session = self.of(footprint).copied();
         let continued = footprint.previous.and_then(|anchor| self.by_anchor.pop(&anchor));
         let rate = self.return_rate(footprint.kind);
-        let rate = rate + RETURN_GAIN * (f64::from(continued.is_some()) - rate);
+        let rate = rate + GAIN * (f64::from(continued.is_some()) - rate);
         put_within(&mut self.returns, MAX_KINDS, footprint.kind, rate);
         if let Some(Session { history, .. }) = continued {
             self.saw_pause(now - footprint.waited - history.ended);
+            self.cycle += GAIN * ((now - history.started) / f64::from(history.turns.max(1)) - self.cycle);
         }
-        self.recent_tokens = self.uncached_demand(now) * self.horizon.unwrap_or(0.0) + f64::from(footprint.own_tokens);
+        self.recent_tokens = self.uncached_demand(now) * self.window().unwrap_or(0.0) + f64::from(footprint.own_tokens);
         self.at = self.at.max(now);
         session
     }
@@ -120,6 +130,7 @@ impl Sessions {
         Habits {
             returns,
             pauses: self.pauses.clone(),
+            cycle: self.cycle,
             recent_tokens: self.recent_tokens,
             capacity: self.capacity.clone(),
         }
@@ -130,6 +141,7 @@ impl Sessions {
             self.returns.put(kind, rate);
         }
         habits.pauses.into_iter().for_each(|pause| self.saw_pause(pause));
+        self.cycle = habits.cycle;
         self.recent_tokens = habits.recent_tokens;
         self.at = now;
         self.capacity = habits.capacity;

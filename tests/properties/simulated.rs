@@ -32,14 +32,21 @@ fn agent_turn(session: usize, index: usize) -> Option<Arrival> {
 #[test]
 fn agents_that_outgrow_the_caches_get_twice_the_turns_whatever_the_engines_report() {
     let hardware = Hardware { kv_tokens: 1_000_000, ..Hardware::USUAL };
-    for (stream, reported) in [(true, None), (false, None), (true, Some(400_000)), (true, Some(2_000_000))] {
-        let turn = &|session, index| Some(Arrival { stream, ..agent_turn(session, index)? });
+    let cases = [(true, None), (false, None), (true, Some(400_000)), (true, Some(2_000_000))];
+    let cases = cases.map(|(stream, reported)| (stream, reported, 1.0)).into_iter().chain([(true, None, 0.0)]);
+    for (stream, reported, pause_scale) in cases {
+        let turn = &|session, index| {
+            agent_turn(session, index).map(|turn| Arrival { stream, at: pause_scale * turn.at, ..turn })
+        };
         let workload = Workload::Closed { clients: 50, seconds: 1600.0, turn };
         let layout = layout(hardware, reported);
         let [ours, plain] =
             ["cache_aware", "least_loaded"].map(|name| run(name, workload, &layout, &Config::default()));
         let figures = [ours.answers_per_s, plain.answers_per_s, ours.ttft_max];
-        assert!(figures[0] > 2.0 * figures[1] && figures[2] < 360.0, "{stream} {reported:?}: {figures:?}");
+        assert!(
+            figures[0] > 2.0 * figures[1] && figures[2] < 360.0,
+            "{stream} {reported:?} {pause_scale}: {figures:?}"
+        );
         assert_eq!(ours.errors, 0);
     }
 }
