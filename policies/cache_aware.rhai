@@ -1,7 +1,7 @@
 // Each request goes where its first token should come soonest, counting what it would cost the others too.
 // Quantities are in prompt tokens, so the numbers suit engines of any speed.
 
-// A token that is prefilled again delays later requests as well as this one, and four times as much in a saturated fleet.
+// A token that is prefilled again delays later requests as well as this one.
 const MISS_WEIGHT = param("miss_weight", 3.5);
 // Each running request slows the others a little.
 const REQUEST_TOKENS = param("request_tokens", 100);
@@ -30,7 +30,8 @@ fn pick(req, targets) {
     let work = work.max(REQUEST_TOKENS);
 
     let wait = targets.queued_tokens + targets.held_tokens + REQUEST_TOKENS * targets.inflight;
-    let miss_weight = MISS_WEIGHT * (1 + 3 * targets.saturation.mean());
+    // A miss costs more in a saturated fleet, and where it stalls many running answers.
+    let miss_weight = max(MISS_WEIGHT * (1 + 3 * targets.saturation.mean()), targets.inflight.mean() / 4);
     let best = targets.min_by((wait + work) / (targets.weight * targets.speed) + (miss_weight - 1) * work);
 
     // A prompt with next to nothing to prefill would be first in line anyway, and only waits if others already do.
