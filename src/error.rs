@@ -6,6 +6,9 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+/// The code of a prefill failure that somebody has asked for, as by `/abort_request`.
+pub const PREFILL_ABORTED: &str = "prefill_aborted";
+
 /// Why the gateway itself answers a request.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {

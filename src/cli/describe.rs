@@ -4,10 +4,9 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
+use clap::Command;
 use clap_complete::Shell;
 
-use super::Command;
 use crate::config::Config;
 
 pub fn schema() -> Result<()> {
@@ -16,13 +15,13 @@ pub fn schema() -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{:#}", schema.as_value())?)
 }
 
-pub fn completions(shell: Shell) -> Result<()> {
+pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
     // Gathered first, since the generator panics if its reader leaves.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Command::command(), "shunter", &mut script);
+    clap_complete::generate(shell, &mut command, "shunter", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }
 
-pub fn man(dir: &Path) -> Result<()> {
-    clap_mangen::generate_to(Command::command(), dir).with_context(|| format!("cannot write into {}", dir.display()))
+pub fn man(command: Command, dir: &Path) -> Result<()> {
+    clap_mangen::generate_to(command, dir).with_context(|| format!("cannot write into {}", dir.display()))
 }

@@ -17,7 +17,7 @@ mod test;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// A programmable gateway for LLM inference fleets.
 #[derive(Parser)]
@@ -64,8 +64,8 @@ pub fn main() -> ExitCode {
         Command::Init(options) => init::run(&options),
         Command::Check(options) => check::run(&options),
         Command::Schema => describe::schema(),
-        Command::Completions { shell } => describe::completions(shell),
-        Command::Man { dir } => describe::man(&dir),
+        Command::Completions { shell } => describe::completions(Command::command(), shell),
+        Command::Man { dir } => describe::man(Command::command(), &dir),
         Command::Reload { pid } => crate::server::reload::request(pid),
     };
     outcome.map_or_else(

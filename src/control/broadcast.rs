@@ -8,7 +8,8 @@ use http::Method;
 use super::client::ControlRequest;
 use super::gateway::Gateway;
 use super::snapshot::{ServedPool, Snapshot};
-use crate::engine::command::{self, Action, Command};
+use crate::engine::call;
+use crate::engine::command::{Action, Command};
 use crate::engine::pages::Page;
 use crate::fleet::{Status, Worker};
 use crate::upstream;
@@ -44,7 +45,7 @@ pub async fn broadcast(gateway: &Gateway, served: &ServedPool, command: &Command
 }
 
 async fn tell(served: &ServedPool, worker: &Worker, key: Option<&str>, command: &Command) -> Result<(), String> {
-    let call = command.call(worker.engine)?;
+    let call = call::of(worker.engine, command)?;
     let exchange = async {
         let request = ControlRequest::new(Method::POST, &call.target).bearer(key);
         let mut reply = request.body(call.body.as_bytes()).send(&worker.endpoint, &served.dialer).await?;
@@ -52,7 +53,7 @@ async fn tell(served: &ServedPool, worker: &Worker, key: Option<&str>, command: 
     };
     let timeout = TIMEOUT + Duration::from_secs_f64(command.timeout.unwrap_or(0.0));
     let answer = tokio::time::timeout(timeout, exchange).await.map_err(|_| "no answer in time")?;
-    if let Some(cause) = command::failure(worker.engine, &answer.map_err(|error| error.to_string())?) {
+    if let Some(cause) = call::failure(worker.engine, &answer.map_err(|error| error.to_string())?) {
         return Err(cause);
     }
     if call.empties_cache {

@@ -3,10 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::pages::Page;
-use super::{sglang, vllm};
-use crate::config::Engine;
-use crate::error::{Refusal, excerpt};
+use crate::error::Refusal;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
@@ -85,24 +82,4 @@ impl Command {
         };
         Ok(Self { action, body, options, timeout: timeout.map(seconds).transpose()? })
     }
-
-    /// The error says why the engine cannot be given this command.
-    pub fn call(&self, engine: Engine) -> Result<Call, String> {
-        match engine {
-            Engine::Sglang => Ok(sglang::command::call(self)),
-            Engine::Vllm => Ok(vllm::command::call(self)),
-            Engine::Openai => Err("it is not known to be SGLang or vLLM".into()),
-        }
-    }
-}
-
-/// Why a worker's answer to a command is a failure, or `None` if it is not.
-pub fn failure(engine: Engine, answer: &Page) -> Option<String> {
-    let known = match engine {
-        Engine::Vllm => vllm::command::failure(answer),
-        Engine::Sglang | Engine::Openai => None,
-    };
-    let by_status =
-        || format!("it answered {}: {}", answer.status, excerpt(String::from_utf8_lossy(&answer.body).trim()));
-    known.map(Into::into).or_else(|| (!answer.status.is_success()).then(by_status))
 }

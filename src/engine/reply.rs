@@ -7,9 +7,6 @@ use super::{openai, sglang, vllm};
 use crate::config::Engine;
 use crate::error::Refusal;
 
-/// The code of a prefill failure that somebody has asked for, as by `/abort_request`.
-pub const PREFILL_ABORTED: &str = "prefill_aborted";
-
 /// The failure that a prefill reply with a good status reports in its body, if any.
 pub fn prefill_failure(engine: Engine, reply: &[u8]) -> Option<Refusal> {
     match engine {

@@ -149,7 +149,7 @@ async fn together(
             let reply = match reply {
                 Ok(reply) => reply,
                 // A retry would undo a trainer's abort, which reaches decode too.
-                Err(failure) if failure.cause.refusal().code == engine::reply::PREFILL_ABORTED => {
+                Err(failure) if failure.cause.refusal().code == crate::error::PREFILL_ABORTED => {
                     return tokio::time::timeout(ABORT_SKEW, decode).await.unwrap_or(Err(failure));
                 }
                 Err(failure) => return Err(failure),

@@ -3,16 +3,11 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::client::Client;
 use super::downstream::Downstream;
-use super::sink::Stop;
+use super::sink::{COMMENT, Stop};
 use super::{headers, respond};
 use crate::clock::{self, Seconds};
-
-/// Readers of server-sent events skip a line that starts with a colon.
-pub const COMMENT: Bytes = Bytes::from_static(b": keep-alive\n\n");
 
 #[derive(Default)]
 pub struct KeepAlive {

@@ -4,6 +4,9 @@ use bytes::Bytes;
 
 use crate::error::Refusal;
 
+/// Readers of server-sent events skip a line that starts with a colon.
+pub const COMMENT: Bytes = Bytes::from_static(b": keep-alive\n\n");
+
 /// Why a request ends without a worker's whole answer.
 #[derive(Debug)]
 pub enum Stop {

@@ -1,41 +1,13 @@
-//! What coding agents and trainers add to a request besides its prompt: names of sessions, and notes for a provider.
+//! What coding agents add to a request that is no part of its prompt.
 
 use std::borrow::Cow;
 
 use memchr::memmem;
 
-use super::Request;
 use crate::json::{Object, Value};
 
 /// Claude Code starts `system` with such a line, and part of it changes with each request.
 const BILLING_LINE: &str = "x-anthropic-billing-header";
-
-/// The first that a request has names its session.
-const SESSION_HEADERS: [&str; 5] = [
-    // slime and Miles.
-    "x-smg-routing-key",
-    // OpenCode.
-    "x-session-affinity",
-    "x-opencode-session",
-    // Codex, and its earlier releases.
-    "session-id",
-    "session_id",
-];
-
-pub(super) fn session(request: &Request) -> Option<Cow<'_, str>> {
-    let header = |name| request.header(name).filter(|value| !value.is_empty());
-    let field = |name| request.string(name).filter(|value| !value.is_empty());
-    let claude_code = || {
-        let session = header("x-claude-code-session-id")?;
-        // A subagent has a context of its own.
-        Some(header("x-claude-code-agent-id").map_or(session.clone(), |agent| format!("{session}/{agent}").into()))
-    };
-    header("x-session-id")
-        .or_else(|| field("session_id"))
-        .or_else(|| field("prompt_cache_key"))
-        .or_else(|| SESSION_HEADERS.into_iter().find_map(header))
-        .or_else(claude_code)
-}
 
 /// Whether the engines leave this key's value out of the prompt. It lies `depth` containers deep in the body's `field`.
 pub(super) fn is_note(field: &str, key: &[u8], depth: usize) -> bool {

@@ -4,6 +4,7 @@ pub mod agents;
 mod prompt;
 pub mod route;
 pub mod salt;
+mod session;
 
 use std::borrow::Cow;
 use std::num::IntErrorKind;
@@ -123,10 +124,6 @@ impl Request {
     /// The `cache_salt` that the engine will see.
     pub fn cache_salt(&self) -> Option<Cow<'_, str>> {
         self.tenant_salt.as_deref().map(Cow::Borrowed).or_else(|| self.string("cache_salt"))
-    }
-
-    pub fn session(&self) -> Option<Cow<'_, str>> {
-        agents::session(self)
     }
 
     pub fn max_tokens(&self) -> Option<f64> {

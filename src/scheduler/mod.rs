@@ -9,6 +9,7 @@ mod explain;
 mod outage;
 mod pool;
 mod queue;
+mod roster;
 mod trial;
 
 pub use decision::{Decision, Hold, Outcome, Placement};

@@ -1,35 +1,11 @@
 //! Whether a request that finds no worker up should wait for one.
 
-use std::sync::Arc;
-
 use super::pool::Pool;
-use crate::clock::{self, Seconds};
+use super::roster::DEFAULT_WAIT;
+use crate::clock::Seconds;
 use crate::config::Role;
 use crate::fleet::Worker;
 use crate::policy::RoutingRequest;
-
-/// Long enough for a restart or a weight update, and short enough that a real outage soon fails fast.
-const DEFAULT_WAIT: Seconds = 30.0;
-
-/// The workers that take work, and those that have lately ceased to.
-#[derive(Default)]
-pub(super) struct Roster {
-    working: Vec<Arc<Worker>>,
-    departed: Vec<(Arc<Worker>, Seconds)>,
-}
-
-impl Roster {
-    /// Takes in the workers of a pool's new version.
-    #[allow(clippy::disallowed_methods, reason = "a pool on a simulated clock loses no worker")]
-    pub fn renew(&mut self, pool: &Pool) {
-        let working = pool.workers.iter().filter(|worker| worker.takes_work()).cloned().collect();
-        let former = std::mem::replace(&mut self.working, working);
-        let is_gone = |worker: &Worker| !pool.targets_of(worker.url()).iter().any(|rank| rank.worker.takes_work());
-        let now = clock::now();
-        self.departed.retain(|(_, at)| now - at < pool.wait_for_worker.unwrap_or(DEFAULT_WAIT));
-        self.departed.extend(former.into_iter().filter(|worker| is_gone(worker)).map(|worker| (worker, now)));
-    }
-}
 
 impl Pool {
     /// Whether the request would be held because some leg of it has no worker up.
@@ -47,8 +23,7 @@ impl Pool {
         if has_worker || routing.worker.is_some() {
             return false;
         }
-        let roster = self.state.roster.lock();
-        let departed = roster.departed.iter().rfind(|(worker, _)| serves(worker)).map(|(_, at)| *at);
+        let departed = self.state.roster.lock().last_departure(serves);
         match self.wait_for_worker {
             Some(wait) => now - departed.map_or(routing.arrived, |at| at.max(routing.arrived)) < wait,
             None => departed.is_some_and(|at| now - at < DEFAULT_WAIT),

@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
-use super::outage::Roster;
 use super::queue::Queue;
+use super::roster::Roster;
 use crate::clock::Seconds;
 use crate::config::{Config, Connector, Engine, Limits, OnError, PoolConfig, Role};
 use crate::error::Diagnostic;
@@ -126,7 +126,7 @@ impl Pool {
             first_targets,
             serving,
         });
-        pool.state.roster.lock().renew(&pool);
+        pool.state.roster.lock().renew(&pool.workers, pool.wait_for_worker);
         pool
     }
 

@@ -156,7 +156,8 @@ async fn replaced(gateway: &Arc<Gateway>, listeners: Listeners, mut signal: Sign
         let owners = (owners::SOCKET_VARIABLE, offer.as_ref().map_or(Path::new(""), |offer| &offer.socket));
         let file = learned::save(gateway).await;
         let learned = (learned::FILE_VARIABLE, file.as_ref().map_or(Path::new(""), |file| file.path()));
-        let hand_over = async |workers| upgrade::hand_over(&listeners, &[workers, owners, learned]).await;
+        let hand_over =
+            async |workers: (&str, &Path)| upgrade::hand_over(&listeners, &[workers, owners, learned]).await;
         match gateway.registry.hand_over(hand_over).await {
             Ok(pid) => {
                 if let Some(offer) = offer {

@@ -5,6 +5,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 mod documents;
 mod json;
+mod layers;
 mod prefix;
 mod prompt;
 mod resume;

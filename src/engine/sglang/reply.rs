@@ -4,8 +4,7 @@ use bytes::Bytes;
 use http::StatusCode;
 use serde_json::Value;
 
-use crate::engine::reply::PREFILL_ABORTED;
-use crate::error::Refusal;
+use crate::error::{PREFILL_ABORTED, Refusal};
 use crate::json::{Edits, Object};
 use crate::request::{Kind, Request};
 

@@ -16,7 +16,6 @@ use bytes::Bytes;
 use self::budget::Allowance;
 use self::lookout::Lookout;
 pub use self::lookout::Sighting;
-pub use self::moves::Moved;
 pub use self::rewriter::{Break, Rewriter};
 use super::answer::Answer;
 use super::failure::Cause;
@@ -30,6 +29,14 @@ use crate::fleet::{Target, Worker};
 use crate::request::Request;
 use crate::throttle::throttled;
 use crate::upstream::Reply;
+
+pub enum Moved {
+    /// The pump has a new answer to go on with.
+    Elsewhere,
+    /// The answer needs no more tokens, only these last bytes.
+    Concluded(Bytes),
+    Nowhere,
+}
 
 /// A stream that may have to go on elsewhere.
 pub struct Resumable {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::transcript::Point;
-use super::{Break, Lookout, Resumable, Rewriter, feed, with_body};
+use super::{Break, Lookout, Moved, Resumable, Rewriter, feed, with_body};
 use crate::clock;
 use crate::engine::resume::Dialect;
 use crate::fleet::Target;
@@ -22,14 +22,6 @@ use crate::throttle::throttled;
 
 /// The moves that failures may cause. A stream that goes on failing may be what fails its workers.
 const MAX_MOVES: u32 = 3;
-
-pub enum Moved {
-    /// The pump has a new answer to go on with.
-    Elsewhere,
-    /// The answer needs no more tokens, only these last bytes.
-    Concluded(Bytes),
-    Nowhere,
-}
 
 /// What has come of asking for the answer from one point on.
 enum Continuation {
