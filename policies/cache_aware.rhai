@@ -15,7 +15,8 @@ const MAX_WAIT_MS = 1000 * param("max_wait_s", 300);
 
 fn pick(req, targets) {
     // Agents send their whole context with each turn. If they outgrew the caches, each turn would evict another's.
-    if req.return_rate > 0.85 {
+    let is_agent = req.return_rate > 0.85;
+    if is_agent {
         let has_room = targets.room_tokens >= 0;
         if !has_room.any() && req.waited_ms < MAX_WAIT_MS {
             return hold(1e15 + req.arrival_tokens); // behind all who wait only for prefill
@@ -38,7 +39,9 @@ fn pick(req, targets) {
     let is_busy = best.excess_tokens > HOLD_ABOVE && best.uncached_tokens + best.held_tokens > HOLD_ABOVE;
     // Holding does not help where others fill the engine's queue, or where one URL may hide a whole cluster.
     if is_busy && best.outside_tokens == 0 && best.engine != "openai" {
-        return hold(best.uncached_tokens + AGEING * req.arrival_tokens);
+        // An agent's cached context would be evicted if it waited long behind others' cold ones.
+        let head_start = if is_agent { 8 * best.cached_tokens } else { 0 };
+        return hold(best.uncached_tokens - head_start + AGEING * req.arrival_tokens);
     }
     best
 }
