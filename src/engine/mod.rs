@@ -1,7 +1,8 @@
 //! All that is known about each engine, with a folder for each.
 //!
-//! `plan`, `reply`, `probe`, `events`, `call` and `shortfalls` choose the folder by an exhaustive match, so the
-//! compiler lists what a new engine must fill in. Nothing here does I/O or reads a clock: the caller fetches `pages`.
+//! `plan`, `reply`, `probe`, `events`, `call`, `resume` and `shortfalls` choose the folder by an exhaustive match,
+//! so the compiler lists what a new engine must fill in. Nothing here does I/O or reads a clock: the caller fetches
+//! `pages`.
 
 pub mod call;
 pub mod command;

@@ -21,8 +21,8 @@ pub struct Search {
     bound: Option<Arc<str>>,
 }
 
-/// The one step between a name and a pool. It is taken anew for each retry and after each wait, so aliases and
-/// fallbacks belong here.
+/// The one step between a name and a pool. It is taken anew for each retry and after each wait, so fallbacks
+/// belong here.
 pub fn pool_for(
     gateway: &Gateway,
     request: &Request,

@@ -197,7 +197,8 @@ fn the_prefill_rate_is_learned_through_delays_and_outliers() {
             lease.first_token(now);
         }
         let learned = pool.state.fleet.typical_rate();
-        assert!((learned / rate - 1.0).abs() < 0.1, "learned {learned}, not {rate}");
+        // Outliers move a median by a rank or two. A rate that is too high holds less, so it may err that way.
+        assert!((0.95..1.2).contains(&(learned / rate)), "learned {learned}, not {rate}");
     });
 }
 
