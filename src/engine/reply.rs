@@ -33,6 +33,14 @@ pub fn says_too_long(engine: Engine, error: &[u8]) -> bool {
     phrases.iter().any(|phrase| memmem::find(error, phrase.as_bytes()).is_some())
 }
 
+/// Whether a server error's text says that someone asked for the request to be aborted.
+pub fn says_aborted(engine: Engine, error: &[u8]) -> bool {
+    match engine {
+        Engine::Sglang => memmem::find(error, sglang::reply::ABORTED_TRANSFER.as_bytes()).is_some(),
+        Engine::Vllm | Engine::Openai => false,
+    }
+}
+
 /// A route that answers at once, without generating, and that fails once the engine has died.
 pub fn vitals_route(engine: Engine) -> &'static str {
     match engine {

@@ -5,7 +5,7 @@ use http::StatusCode;
 use super::sink::Stop;
 use crate::clock;
 use crate::config::Health;
-use crate::engine::reply::says_too_long;
+use crate::engine::reply::{says_aborted, says_too_long};
 use crate::error::Refusal;
 use crate::fleet::{Fleet, Lease, Target};
 use crate::throttle::throttled;
@@ -74,6 +74,10 @@ impl Failure {
             && says_too_long(worker.engine, text)
         {
             return Fault::TooLong(context);
+        }
+        // A retry would undo a trainer's abort.
+        if self.targets.iter().any(|target| says_aborted(target.worker.engine, text)) {
+            return Fault::Client;
         }
         Fault::of(status)
     }

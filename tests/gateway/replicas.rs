@@ -329,7 +329,7 @@ async fn a_frozen_store_or_an_unreadable_entry_holds_nothing_up() {
     site.valkey.signal(Signal::CONT);
 
     let mut store = site.valkey.connect().await.unwrap();
-    let _: String = store.xadd("shunter:v2:main:history", "*", &[("m", "nonsense")]).await.unwrap();
+    let _: String = store.xadd("shunter:v3:main:history", "*", &[("m", "nonsense")]).await.unwrap();
     place(&first, &prompt("thawed"), "carol").await;
     sees_cached(&second, &prompt("thawed")).await;
     second.logs("unreadable").await;

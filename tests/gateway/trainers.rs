@@ -144,3 +144,16 @@ async fn a_pair_that_is_aborted_gives_decodes_answer_and_is_not_retried() {
     decoding.reply(200, "application/json", &aborted.to_string()).await;
     assert_eq!(reply.await.unwrap().ok().json(), aborted);
 }
+
+#[tokio::test]
+async fn a_transfer_that_is_aborted_is_not_retried_on_another_pair() {
+    let ((prefill, decode), (spare_prefill, spare_decode)) =
+        (Engine::sglang().pair().await, Engine::sglang().pair().await);
+    let gateway = Gateway::before(&[&prefill, &decode, &spare_prefill, &spare_decode], "").await;
+    let aborted = json!({"code": 500, "message": "Decode transfer failed: Aborted by AbortReq.", "object": "error"});
+    [&prefill, &spare_prefill].iter().for_each(|engine| engine.always(Act::Hang));
+    [&decode, &spare_decode].iter().for_each(|engine| engine.always(Act::Reply(500, aborted.to_string())));
+    let reply = gateway.post("/generate", json!({"text": "hi", "rid": "r"})).send().await;
+    assert!(reply.status == 500 && reply.text().contains("AbortReq"), "{reply:?}");
+    assert_eq!(decode.count() + spare_decode.count(), 1);
+}

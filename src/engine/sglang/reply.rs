@@ -15,6 +15,9 @@ pub const VITALS_ROUTE: &str = "/ready";
 pub const TOO_LONG: &[&str] =
     &["model's context length", "maximum context length", "exceeds the maximum allowed length"];
 
+/// In the 500 that a leg answers if it is told to abort while the cache is being transferred.
+pub const ABORTED_TRANSFER: &str = "Aborted by AbortReq";
+
 /// The error status of a `/generate` event that reports an abort. An abort that was asked for has none.
 pub fn abort_status(event: &Object) -> Option<StatusCode> {
     let meta = event.nested(event.get("meta_info")?)?;

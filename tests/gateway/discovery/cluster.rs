@@ -133,7 +133,7 @@ async fn the_shipped_manifests_follow_pods_through_their_lives_and_an_outage() {
     cluster.run(annotated("c", &old, "decode")).await;
     finds(&gateway, &[&prefill, &old]).await;
     // Mooncake works only with the pod's bootstrap port.
-    gateway.reconfigure(&format!("{config}connector = 'mooncake'")).await;
+    gateway.reconfigure(&format!("{config}connector = 'mooncake'\nwait_for_worker = '1ms'")).await;
     gateway.post(CHAT, chat("hi")).send().await.ok();
     assert_eq!(gateway.column("role").await, ["prefill", "decode"]);
 
