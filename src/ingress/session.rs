@@ -16,9 +16,6 @@ use super::lent;
 use crate::error::Refusal;
 use crate::pipeline::{BodyBuffer, BodySink, Downstream, Exchange, Pumped, ResponsePump, Stop, too_slow};
 
-/// Whether a chunked answer borrows the connection and runs as a task of its own.
-const LENDS_CONNECTION: bool = true;
-
 /// Closing on a client that is still sending resets the connection, and it would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(5);
 /// Resetting an HTTP/2 stream discards what has not left yet, such as the event that says why.
@@ -188,7 +185,7 @@ impl Downstream for ClientSession<'_> {
     }
 
     async fn run(&mut self, mut pump: Box<ResponsePump>) -> Result<Pumped, Stop> {
-        if LENDS_CONNECTION && self.is_chunked {
+        if self.is_chunked {
             return lent::run(self.session, pump, self.timeout).await;
         }
         let outcome = pump.run(self).await;
