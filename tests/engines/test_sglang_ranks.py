@@ -5,7 +5,6 @@ import pytest
 from checks.events import RankEventChecks
 from checks.ranks import RankChecks
 from engines import sglang, started
-from pools import pool
 from prompts import SGLANG_ROUTES
 
 ROUTES = SGLANG_ROUTES
@@ -15,11 +14,6 @@ ROUTES = SGLANG_ROUTES
 def engines():
     with started([sglang(ranks=2)]) as engines:
         yield engines
-
-
-@pytest.fixture
-def config(engines):
-    return pool(engines)
 
 
 class TestRanks(RankChecks):

@@ -10,7 +10,6 @@ from checks.tenants import TenantChecks
 from checks.trainers import TrainerChecks
 from checks.workers import WorkerChecks
 from engines import MODEL, sglang, started
-from pools import pool
 from prompts import CHAT, COMPLETIONS, SGLANG_ROUTES, request
 
 ROUTES = SGLANG_ROUTES
@@ -20,11 +19,6 @@ ROUTES = SGLANG_ROUTES
 def engines():
     with started([sglang(), sglang()]) as engines:
         yield engines
-
-
-@pytest.fixture
-def config(engines):
-    return pool(engines)
 
 
 class TestAnswers(AnswerChecks):

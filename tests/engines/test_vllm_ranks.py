@@ -5,7 +5,6 @@ import pytest
 from checks.events import RankEventChecks
 from checks.ranks import RankChecks
 from engines import started, vllm
-from pools import pool
 from prompts import VLLM_ROUTES
 
 ROUTES = VLLM_ROUTES
@@ -15,11 +14,6 @@ ROUTES = VLLM_ROUTES
 def engines():
     with started([vllm(ranks=2)]) as engines:
         yield engines
-
-
-@pytest.fixture
-def config(engines):
-    return pool(engines)
 
 
 class TestRanks(RankChecks):

@@ -23,11 +23,6 @@ def engines():
         yield engines
 
 
-@pytest.fixture
-def config(engines):
-    return pool(engines)
-
-
 class TestAnswers(AnswerChecks):
     pass
 
