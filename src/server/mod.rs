@@ -49,9 +49,9 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
     let runtime = runtime(server.threads)?;
     let outcome = runtime.block_on(async {
         let mut hangup = signal(SignalKind::hangup())?;
-let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let terminate = signal(SignalKind::terminate())?;
-let upgrade = signal(SignalKind::user_defined2())?;
+        let upgrade = signal(SignalKind::user_defined2())?;
         let (gateway, reread, renewal) = control::start(source, files, settings, listeners[0].local_addr()?)?;
         if systemd::is_present() {
             reload::listen(gateway.clone(), reread.clone());
@@ -75,7 +75,7 @@ let upgrade = signal(SignalKind::user_defined2())?;
         let outcome = tokio::select! {
             outcome = life => outcome,
             _ = interrupt.recv() => Ok(()),
-() = reloads => Err(anyhow!("signals no longer arrive, so the process ends")),
+            () = reloads => Err(anyhow!("signals no longer arrive, so the process ends")),
             _ = renewal => Err(anyhow!("reloads and changes of health no longer take effect, so the process ends")),
         };
         gateway.telemetry.flush().await;
