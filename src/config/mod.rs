@@ -1,14 +1,17 @@
 //! The config file's format. Doc comments here are the descriptions in its JSON Schema.
 
+mod access;
 mod capabilities;
 mod discovery;
 mod files;
+mod hooks;
 mod kinds;
 mod parse;
 mod pool;
 mod replicas;
 mod secret;
 mod telemetry;
+mod tenant;
 mod validate;
 mod values;
 
@@ -20,15 +23,18 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use access::Access;
 pub use capabilities::{Capabilities, RankCarrier, RouteCapabilities};
 pub use discovery::{Kubernetes, PodPort, Pods};
 pub use files::Files;
+pub use hooks::Hooks;
 pub use kinds::{Connector, Engine, Role};
 pub use parse::{ConfigError, Source};
 pub use pool::{CacheEvents, Numbering, OnError, PoolConfig, WorkerConfig};
 pub use replicas::Replicas;
 pub use secret::{Secret, Secrets};
 pub use telemetry::{OtlpConfig, TelemetryConfig};
+pub use tenant::TenantConfig;
 pub use values::{Period, Size, WorkerUrl, parse_address};
 
 /// A shunter gateway's configuration.
@@ -38,6 +44,7 @@ pub struct Config {
     pub server: Server,
     pub pools: BTreeMap<String, PoolConfig>,
     pub tenants: BTreeMap<String, TenantConfig>,
+    pub hooks: Hooks,
     pub access: Access,
     pub limits: Limits,
     pub timeouts: Timeouts,
@@ -88,32 +95,6 @@ impl Default for Server {
 pub struct Tls {
     pub cert: PathBuf,
     pub key: PathBuf,
-}
-
-/// A client of the gateway. Once there is one, every request needs a key.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct TenantConfig {
-    pub keys: Secrets,
-    /// May send the fields and headers that tune the engines, such as `priority`.
-    #[serde(default)]
-    pub trusted: bool,
-    /// Requests past this many at once get 429.
-    pub max_concurrent: Option<usize>,
-    /// Its part of a fleet that is full, against the other tenants' shares. 1 if omitted.
-    #[serde(default, deserialize_with = "values::share")]
-    pub share: Option<f64>,
-    /// Tenants of one group share the engines' caches. Otherwise none do.
-    pub cache_group: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Access {
-    /// Guards the admin listener, and is required beyond loopback. `SHUNTER_ADMIN_TOKEN` if omitted.
-    pub admin_token: Option<Secret>,
-    /// Names the worker in `x-shunter-worker` and its rank in `x-shunter-rank` on each answer.
-    pub show_workers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]

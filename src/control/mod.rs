@@ -23,6 +23,7 @@ mod self_test;
 mod settings;
 mod snapshot;
 mod source;
+mod tenants;
 mod tls;
 mod watch;
 
@@ -36,9 +37,10 @@ use tokio::task::JoinHandle;
 pub use broadcast::{broadcast, is_trainer_route};
 pub use client::ControlRequest;
 pub use gateway::{Gateway, Reloads};
-pub use settings::{ADMIN_TOKEN_VARIABLE, Settings, Tenant};
+pub use settings::{ADMIN_TOKEN_VARIABLE, Settings};
 pub use snapshot::{ServedPool, Snapshot};
 pub use source::ConfigSource;
+pub use tenants::Tenant;
 pub use watch::Reread;
 
 use self::publisher::Publisher;

@@ -2,17 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use rustls::sign::CertifiedKey;
 
+use super::tenants::{self, Tenant};
 use super::tls;
 use crate::config::{Config, ConfigError, Files, Kubernetes, Secret};
 use crate::events::Tokenizer;
 use crate::observe::Destinations;
 use crate::policy::Policy;
 use crate::replicas::Store;
-use crate::request::salt;
 use crate::scheduler::Pool;
 use crate::upstream::Authorities;
 
@@ -38,19 +37,6 @@ pub struct Settings {
     pub cluster: Kubernetes,
     /// The file's `[server]` differs from the one in force.
     pub needs_restart: bool,
-}
-
-pub struct Tenant {
-    pub name: Arc<str>,
-    pub trusted: bool,
-    pub max_concurrent: Option<usize>,
-    /// Its open requests, a count that outlives a reload.
-    pub open: Arc<AtomicUsize>,
-    /// The bytes of its bodies in memory, which likewise do.
-    pub buffered: Arc<AtomicUsize>,
-    pub cache_salt: Arc<str>,
-    /// Whether some other tenant has another salt.
-    pub needs_salt: bool,
 }
 
 impl Settings {
@@ -96,7 +82,7 @@ impl Settings {
             admin_token: admin_token(&config, files)?,
             certificate: certificate.transpose().map_err(ConfigError::at(&["server", "tls"]))?,
             store: store.transpose().map_err(ConfigError::at(&["replicas", "store"]))?,
-            tenants: tenants(&config, files, running)?,
+            tenants: tenants::by_key(&config, files, running.map(|running| &running.tenants))?,
             destinations: Destinations::new(&config.telemetry, files)?,
             cluster: cluster(&config.kubernetes, files)?,
             config,
@@ -123,45 +109,6 @@ fn admin_token(config: &Config, files: &mut Files) -> Result<Option<String>, Con
             ))
         }
     }
-}
-
-fn tenants(
-    config: &Config,
-    files: &mut Files,
-    running: Option<&Settings>,
-) -> Result<HashMap<String, Arc<Tenant>>, ConfigError> {
-    let former: HashMap<_, _> = running.iter().flat_map(|r| r.tenants.values()).map(|t| (&*t.name, t)).collect();
-    if config.tenants.is_empty() && !former.is_empty() {
-        return Err(ConfigError::new(
-            &["tenants"],
-            "every client key is gone, which would let anyone in; that takes a restart",
-        ));
-    }
-    let needs_salt = config.separates_caches();
-    let mut by_key = HashMap::new();
-    for (name, stated) in &config.tenants {
-        let config_error = |error| ConfigError::new(&["tenants", name, "keys"], error);
-        let former = former.get(name.as_str());
-        let tenant = Tenant {
-            name: name.as_str().into(),
-            trusted: stated.trusted,
-            max_concurrent: stated.max_concurrent,
-            open: former.map(|former| former.open.clone()).unwrap_or_default(),
-            buffered: former.map(|former| former.buffered.clone()).unwrap_or_default(),
-            cache_salt: salt::of_tenant(name, stated.cache_group.as_deref()),
-            needs_salt,
-        };
-        let (tenant, keys) = (Arc::new(tenant), stated.keys.read(files).map_err(config_error)?);
-        if keys.is_empty() {
-            return Err(config_error("a tenant needs a key".into()));
-        }
-        for key in keys {
-            if let Some(other) = by_key.insert(key, tenant.clone()).filter(|other| other.name != tenant.name) {
-                return Err(config_error(format!("one of these keys also belongs to `{}`", other.name)));
-            }
-        }
-    }
-    Ok(by_key)
 }
 
 /// Checks the files now, so that `check` finds a mistake, but keeps only their paths, so that they can rotate.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::retry_budget::RetryBudget;
 use super::settings::Settings;
+use super::tenants::Tenant;
 use crate::config::Period;
 use crate::error::{Refusal, excerpt};
 use crate::fleet::Worker;
@@ -132,9 +133,12 @@ impl Snapshot {
     }
 
     /// The body of `/v1/models`, or of one model's entry.
-    pub fn model_list(&self, only: Option<&str>) -> Result<Value, Refusal> {
-        let cards: BTreeMap<_, _> =
+    pub fn model_list(&self, only: Option<&str>, tenant: Option<&Tenant>) -> Result<Value, Refusal> {
+        let mut cards: BTreeMap<_, _> =
             self.by_model.iter().map(|(name, at)| (name.as_str(), &self.pools[at[0]].models[name])).collect();
+        if let Some(allowed) = tenant.and_then(|tenant| tenant.models.as_ref()) {
+            cards.retain(|name, _| allowed.iter().any(|it| it == name));
+        }
         match only {
             Some(model) => cards.get(model).map(|card| (*card).clone()).ok_or_else(|| unknown_model(model)),
             None => Ok(json!({"object": "list", "data": Vec::from_iter(cards.values())})),

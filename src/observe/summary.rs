@@ -20,6 +20,8 @@ pub struct Summary {
     /// One of a closed set.
     pub route: &'static str,
     pub tenant: Option<Arc<str>>,
+    /// What `on_request` has tagged it with.
+    pub tag: Option<Arc<str>>,
     pub pool: Option<Arc<str>>,
     /// The targets of the last attempt.
     pub target: Option<TargetName>,
@@ -94,6 +96,7 @@ impl Serialize for Summary {
         line.serialize_entry("trace_id", &self.trace())?;
         line.serialize_entry("client", &arrival.and_then(|it| it.client))?;
         line.serialize_entry("tenant", &self.tenant)?;
+        line.serialize_entry("tag", &self.tag)?;
         line.serialize_entry("method", &arrival.map(|it| it.method))?;
         line.serialize_entry("route", self.route)?;
         line.serialize_entry("status", &self.status.as_u16())?;

@@ -1,10 +1,13 @@
 //! What is decided from the head alone: what the request is for, and whether it is within the limits.
 
+use std::net::IpAddr;
+
 use http::{HeaderMap, Method, StatusCode};
 use pingora::http::RequestHeader;
 
 use super::body;
 use super::encoding::Encoding;
+use super::exchange::Exchange;
 use crate::config::Limits;
 use crate::control::{Settings, is_trainer_route};
 use crate::error::{Refusal, excerpt};
@@ -26,6 +29,37 @@ pub enum Purpose {
     Passthrough(String),
     /// A trainer's call, which is served as on the admin listener.
     Trainer,
+}
+
+impl Exchange {
+    /// Decides what the head alone can tell: the route, the client's key and its tenant's limits.
+    pub fn admit(&mut self, head: &mut RequestHeader, address: Option<IpAddr>) -> Result<Purpose, Refusal> {
+        if let Some(destinations) = &self.settings.destinations {
+            self.account.arrived(head, address, destinations);
+        }
+        self.client.adopt_id(&head.headers);
+        let purpose = Purpose::of(head, &self.settings)?;
+        let Some(label) = purpose.label() else {
+            self.account.is_counted = false;
+            return Ok(purpose);
+        };
+        self.account.summary.route = label;
+        self.client.authenticate(&head.headers, &self.settings)?;
+        self.account.summary.tenant = self.client.tenant_name();
+        if self.pipeline.is_stopping() {
+            return Err(Refusal::stopping());
+        }
+        if !matches!(purpose, Purpose::Models(_)) {
+            purpose.check_body(&head.headers, &self.settings.config.limits)?;
+            self.client.count()?;
+        }
+        Ok(purpose)
+    }
+
+    /// Gives back what the request holds of its tenant's limits, once its summary has its usage. It may be called again.
+    pub(super) fn release(&mut self) {
+        self.client.release();
+    }
 }
 
 impl Purpose {

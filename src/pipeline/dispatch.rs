@@ -84,7 +84,7 @@ impl Dispatch {
             let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
             let mut lines = lease.target().worker.endpoint.head(head.method.as_str(), path);
             let key = served.key.as_deref();
-            headers::for_worker(&head.headers, client, key, leg.rank_header, headers::appending_to(&mut lines));
+            headers::for_worker(&request.headers, client, key, leg.rank_header, headers::appending_to(&mut lines));
             Outgoing {
                 served: served.clone(),
                 request: request.clone(),

@@ -1,24 +1,20 @@
 //! One request from its head to its summary: admit, prepare, route, attempt, respond.
 
-use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use http::{Method, StatusCode};
-use pingora::http::{RequestHeader, ResponseHeader};
+use http::StatusCode;
+use pingora::http::RequestHeader;
 
 use super::account::Account;
-use super::admit::Purpose;
 use super::answer::Answer;
-use super::body::{self, BodyBuffer};
 use super::client::Client;
 use super::dispatch::Dispatch;
 use super::downstream::Downstream;
-use super::failure::{Cause, Failure, Fault, Interruption, record_failure, record_refusal};
+use super::failure::{Failure, Fault, Interruption, record_failure};
 use super::keep_alive::KeepAlive;
-use super::passthrough::Passthrough;
 use super::pump::ResponsePump;
 use super::quarantine::Quarantine;
 use super::resume::{self, Moved, Resumable, Rewriter};
@@ -27,15 +23,15 @@ use super::route::{self, Search};
 use super::sink::Stop;
 use super::stored::{self, STORED_RESPONSES};
 use super::watchdog::Alarm;
-use super::{headers, outage, prepare, respond};
+use super::{outage, respond};
 use crate::clock::{self, Seconds};
 use crate::config::Timeouts;
 use crate::control::{Gateway, ServedPool, Settings};
 use crate::engine::plan;
 use crate::error::Refusal;
 use crate::observe::DemandToken;
-use crate::request::route::{PASSTHROUGH, stored_response_id};
-use crate::request::{Kind, Request, Route};
+use crate::request::route::stored_response_id;
+use crate::request::{Kind, Request};
 use crate::scheduler::Placement;
 
 /// What all exchanges share.
@@ -78,43 +74,6 @@ impl Pipeline {
 
 /// The stages, in their order.
 impl Exchange {
-    /// Decides what the head alone can tell: the route, the client's key and its tenant's limits.
-    pub fn admit(&mut self, head: &mut RequestHeader, address: Option<IpAddr>) -> Result<Purpose, Refusal> {
-        if let Some(destinations) = &self.settings.destinations {
-            self.account.arrived(head, address, destinations);
-        }
-        self.client.adopt_id(&head.headers);
-        let purpose = Purpose::of(head, &self.settings)?;
-        let Some(label) = purpose.label() else {
-            self.account.is_counted = false;
-            return Ok(purpose);
-        };
-        self.account.summary.route = label;
-        self.client.authenticate(&head.headers, &self.settings)?;
-        self.account.summary.tenant = self.client.tenant_name();
-        if self.pipeline.is_stopping() {
-            return Err(Refusal::stopping());
-        }
-        if !matches!(purpose, Purpose::Models(_)) {
-            purpose.check_body(&head.headers, &self.settings.config.limits)?;
-            self.client.count()?;
-        }
-        Ok(purpose)
-    }
-
-    /// Reads the body and scans it once, which extracts the model and the rank that the client named.
-    pub async fn prepare(&self, downstream: &mut impl Downstream, route: &'static Route) -> Result<Arc<Request>, Stop> {
-        let buffer = BodyBuffer::new(
-            &downstream.head().headers,
-            self.client.tenant.as_deref(),
-            &self.settings.config,
-            self.account.summary.started,
-        );
-        let body = downstream.read_body(buffer).await?;
-        let headers = downstream.head().headers.clone();
-        Ok(prepare::parse(route, headers, body, &self.client, &self.settings).await?.into())
-    }
-
     /// Finds the request's pool, and refuses what no worker there could be sent.
     pub async fn route(&mut self, head: &RequestHeader, request: Arc<Request>) -> Result<Search, Refusal> {
         let gateway = &self.pipeline.gateway;
@@ -145,7 +104,7 @@ impl Exchange {
         Ok(search)
     }
 
-    fn routed(&mut self, served: &ServedPool) {
+    pub(super) fn routed(&mut self, served: &ServedPool) {
         self.account.routed(served);
         let token = &served.metrics.demand_token;
         if !self.demand.as_ref().is_some_and(|held| Arc::ptr_eq(held, token)) {
@@ -308,7 +267,11 @@ impl Exchange {
     }
 
     /// Gets a target for each leg, waiting in the queue if the script says so.
-    async fn place(&mut self, downstream: &mut impl Downstream, search: &mut Search) -> Result<Placement, Stop> {
+    pub(super) async fn place(
+        &mut self,
+        downstream: &mut impl Downstream,
+        search: &mut Search,
+    ) -> Result<Placement, Stop> {
         let gateway = &self.pipeline.gateway;
         if let Some(outcome) = search.submit(gateway) {
             return Ok(outcome?);
@@ -351,7 +314,7 @@ impl Exchange {
                         Moved::Elsewhere => continue,
                         Moved::Concluded(ending) => {
                             self.account.summary.usage = pump.complete();
-                            self.client.release();
+                            self.release();
                             return downstream.finish(ending).await;
                         }
                         Moved::Nowhere => {}
@@ -393,7 +356,7 @@ impl Exchange {
         let chunk = pump.accept(chunk);
         if pump.is_over() {
             summary.usage = pump.complete();
-            self.client.release();
+            self.release();
         }
         chunk
     }
@@ -404,42 +367,6 @@ impl Exchange {
             failure.record(fleet, &self.settings.config.health);
         }
         failure.cause.refusal()
-    }
-
-    /// Answers a request that needs no worker.
-    pub async fn describe(&mut self, downstream: &mut impl Downstream, purpose: Purpose) -> Result<(), Stop> {
-        let gateway = &self.pipeline.gateway;
-        let body = match purpose {
-            Purpose::Models(only) => gateway.snapshot.load().model_list(only.as_deref())?.to_string().into(),
-            Purpose::Ready => respond::readiness(gateway)?,
-            _ => respond::ALIVE,
-        };
-        self.write_json(downstream, StatusCode::OK, body).await
-    }
-
-    pub async fn refuse(&mut self, downstream: &mut impl Downstream, refusal: &Refusal) -> Result<(), Stop> {
-        self.write_json(downstream, refusal.status, refusal.to_json().into()).await
-    }
-
-    async fn write_json(
-        &mut self,
-        downstream: &mut impl Downstream,
-        status: StatusCode,
-        body: Bytes,
-    ) -> Result<(), Stop> {
-        let mut head = respond::json_head(status);
-        self.stamp(&mut head);
-        self.client.release();
-        downstream.write_head(head, Some(body.len() as u64)).await?;
-        let body = if downstream.head().method == Method::HEAD { Bytes::new() } else { body };
-        downstream.finish(body).await
-    }
-
-    /// Adds the gateway's own headers to an answer, and notes its status.
-    fn stamp(&mut self, head: &mut ResponseHeader) {
-        self.account.summary.status = head.status;
-        let shown = Some(&self.account.summary).filter(|_| self.settings.config.access.show_workers);
-        headers::for_client(head, &self.client, shown);
     }
 
     /// Notes why the request stops, and gives the status under which it is counted.
@@ -455,6 +382,7 @@ impl Exchange {
     /// Hands the summary to the metrics, the access log and the rest.
     pub fn end(&mut self) {
         self.demand = None;
+        self.release();
         self.account.close(self.client.request_id.as_bytes(), &self.pipeline.gateway);
     }
 
@@ -465,57 +393,6 @@ impl Exchange {
     /// Whether the request goes into an access log or a span, which name the client's address.
     pub fn is_reported(&self) -> bool {
         self.settings.destinations.is_some()
-    }
-}
-
-/// The same stages for a request whose body Pingora forwards unread.
-impl Exchange {
-    /// Extracts the rank from the headers, and places the request in the pool of this name.
-    pub async fn place_unread(&mut self, downstream: &mut impl Downstream, pool: &str) -> Result<Passthrough, Stop> {
-        let headers = downstream.head().headers.clone();
-        let request = prepare::parse(&PASSTHROUGH, headers, Bytes::new(), &self.client, &self.settings).await?;
-        let served = route::pool_for(&self.pipeline.gateway, &request, Some(pool), &[])?;
-        self.routed(&served);
-        let mut search = Search::new(served, request.into(), Some(pool.into()));
-        let placement = self.place(downstream, &mut search).await?;
-        self.account.placed(&placement);
-        Ok(Passthrough::new(&search, placement.main))
-    }
-
-    pub fn forward_head(&self, passthrough: &Passthrough, head: &RequestHeader) -> pingora::Result<RequestHeader> {
-        passthrough.worker_head(head, &self.client)
-    }
-
-    /// Holds an upload of `size` bytes so far to the limits on a body.
-    pub fn check_upload(&self, size: usize) -> Result<(), Refusal> {
-        let summary = &self.account.summary;
-        body::check_size(size, &self.settings.config.limits)?;
-        body::check_pace(&self.settings.config, summary.started + summary.queued)
-    }
-
-    /// Takes note of the worker's head. The passthrough is given back if its answer is a good one.
-    pub fn forward_answer(&mut self, mut passthrough: Passthrough, head: &mut ResponseHeader) -> Option<Passthrough> {
-        self.stamp(head);
-        let lease = &mut passthrough.lease;
-        if Fault::of(head.status) == Fault::Unproven {
-            // An upload cannot be tried elsewhere to see whose fault it is.
-            let detail = "it answered with a server error";
-            record_failure(lease.fleet(), lease.target(), &self.settings.config.health, detail);
-        } else if head.status.is_client_error() {
-            record_refusal(passthrough.lease, head.status);
-        } else {
-            lease.first_token(clock::now());
-            return Some(passthrough);
-        }
-        None
-    }
-
-    pub fn forward_failed(&self, passthrough: Option<&Passthrough>, cause: Cause) -> Refusal {
-        let targets = Vec::from_iter(passthrough.map(|it| it.lease.target().clone()));
-        if let (Cause::Unreached(_), [target]) = (&cause, &targets[..]) {
-            target.worker.endpoint.suspect.notify_one();
-        }
-        self.fail(&Failure { targets, cause })
     }
 }
 

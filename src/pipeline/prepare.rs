@@ -5,8 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::HeaderMap;
 
+use super::body::BodyBuffer;
 use super::client::Client;
+use super::downstream::Downstream;
 use super::encoding::Encoding;
+use super::exchange::Exchange;
+use super::sink::Stop;
 use crate::control::Settings;
 use crate::error::Refusal;
 use crate::json::Object;
@@ -14,6 +18,21 @@ use crate::request::{Request, Route};
 
 /// A larger body is scanned and hashed on another thread, where it cannot hold up other clients' tokens.
 const INLINE_BYTES: usize = 1 << 20;
+
+impl Exchange {
+    /// Reads the body and scans it once, which extracts the model and the rank that the client named.
+    pub async fn prepare(&self, downstream: &mut impl Downstream, route: &'static Route) -> Result<Arc<Request>, Stop> {
+        let buffer = BodyBuffer::new(
+            &downstream.head().headers,
+            self.client.tenant.as_deref(),
+            &self.settings.config,
+            self.account.summary.started,
+        );
+        let body = downstream.read_body(buffer).await?;
+        let headers = downstream.head().headers.clone();
+        Ok(parse(route, headers, body, &self.client, &self.settings).await?.into())
+    }
+}
 
 pub async fn parse(
     route: &'static Route,

@@ -1,0 +1,64 @@
+//! The tenants, with what each may do and what it is using.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use crate::config::{Config, ConfigError, Files};
+use crate::request::salt;
+
+pub struct Tenant {
+    pub name: Arc<str>,
+    /// The names of the models that it may use, unless it may use all.
+    pub models: Option<Vec<String>>,
+    pub trusted: bool,
+    pub max_concurrent: Option<usize>,
+    /// Its open requests, a count that outlives a reload.
+    pub open: Arc<AtomicUsize>,
+    /// The bytes of its bodies in memory, which likewise do.
+    pub buffered: Arc<AtomicUsize>,
+    pub cache_salt: Arc<str>,
+    /// Whether some other tenant has another salt.
+    pub needs_salt: bool,
+}
+
+/// Reads each tenant's keys. The counts of those `running` carry over.
+pub(super) fn by_key(
+    config: &Config,
+    files: &mut Files,
+    running: Option<&HashMap<String, Arc<Tenant>>>,
+) -> Result<HashMap<String, Arc<Tenant>>, ConfigError> {
+    let former: HashMap<_, _> = running.iter().flat_map(|r| r.values()).map(|t| (&*t.name, t)).collect();
+    if config.tenants.is_empty() && !former.is_empty() {
+        return Err(ConfigError::new(
+            &["tenants"],
+            "every client key is gone, which would let anyone in; that takes a restart",
+        ));
+    }
+    let needs_salt = config.separates_caches();
+    let mut by_key = HashMap::new();
+    for (name, stated) in &config.tenants {
+        let config_error = |error| ConfigError::new(&["tenants", name, "keys"], error);
+        let former = former.get(name.as_str());
+        let tenant = Tenant {
+            name: name.as_str().into(),
+            models: stated.models.clone(),
+            trusted: stated.trusted,
+            max_concurrent: stated.max_concurrent,
+            open: former.map(|former| former.open.clone()).unwrap_or_default(),
+            buffered: former.map(|former| former.buffered.clone()).unwrap_or_default(),
+            cache_salt: salt::of_tenant(name, stated.cache_group.as_deref()),
+            needs_salt,
+        };
+        let (tenant, keys) = (Arc::new(tenant), stated.keys.read(files).map_err(config_error)?);
+        if keys.is_empty() {
+            return Err(config_error("a tenant needs a key".into()));
+        }
+        for key in keys {
+            if let Some(other) = by_key.insert(key, tenant.clone()).filter(|other| other.name != tenant.name) {
+                return Err(config_error(format!("one of these keys also belongs to `{}`", other.name)));
+            }
+        }
+    }
+    Ok(by_key)
+}

@@ -1,0 +1,1 @@
+//! The client's address, and what browsers are told.

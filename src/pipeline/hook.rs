@@ -1,0 +1,1 @@
+//! Runs `on_request`, and makes its edits.

@@ -1,0 +1,1 @@
+//! The edge: browsers and trusted proxies.

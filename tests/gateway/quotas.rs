@@ -1,0 +1,1 @@
+//! Tenants' limits on requests and tokens.

@@ -1,0 +1,1 @@
+//! How tenants divide a fleet that is full.
