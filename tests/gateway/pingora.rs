@@ -46,7 +46,7 @@ async fn the_rest_of_a_refused_body_is_never_taken_for_a_request() {
     client.send(head(CHAT, 9000 + smuggled.len()) + &" ".repeat(9000)).await;
     assert!(client.until("\"error\"}").await.starts_with("HTTP/1.1 503"));
     client.send(smuggled).await;
-    gateway.get("/health").send().await.ok();
+    eventually("the body is drained", async || gateway.status().await["open_requests"] == 1).await;
     client.send("GET /health HTTP/1.1\r\nhost: a\r\n\r\n").await;
     assert!(client.until("}").await.contains("alive") && engine.count() == 0);
 }
