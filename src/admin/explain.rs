@@ -5,10 +5,12 @@ use std::borrow::Cow;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method};
+use serde::{Deserialize, Serialize};
 
 use crate::clock;
 use crate::control::{ServedPool, Settings, Snapshot, Tenant};
 use crate::error::{Refusal, excerpt, suggestion};
+use crate::pipeline;
 use crate::request::route::CHAT;
 use crate::request::{Request, Route};
 use crate::scheduler::Explanation;
@@ -23,8 +25,17 @@ const ROUTE_BY_FIELD: [(&str, &str); 5] = [
     ("input_ids", "/generate"),
 ];
 
+#[derive(Serialize, Deserialize)]
+pub struct Explained {
+    /// A sentence on each thing that happens to the request before it reaches a pool.
+    #[serde(default)]
+    pub steps: Vec<String>,
+    #[serde(flatten)]
+    pub placement: Explanation,
+}
+
 /// The query may give a `path`, a `tenant`, and any number of `header`s, for those that the caller cannot send.
-pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Explanation, Refusal> {
+pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Explained, Refusal> {
     if snapshot.settings.admin_token.is_some() {
         head.headers.remove(AUTHORIZATION);
     }
@@ -45,12 +56,17 @@ pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Ex
         request.isolate(&tenant.cache_salt);
     }
 
-    let ServedPool { pool, models, .. } = &**snapshot.pool_for(request.model.as_deref())?;
+    let mut steps = Vec::new();
+    let (served, request) = pipeline::preview(snapshot, request, tenant, &mut steps)?;
+    let ServedPool { pool, models, .. } = &**served;
+    if let Some(model) = request.model.as_deref().filter(|model| served.lacks(model)) {
+        steps.push(format!("Warning: no worker of pool {} lists the model `{}`.", pool.name, excerpt(model)));
+    }
     if let Some(tokenizer) = snapshot.settings.tokenizer(pool) {
         tokenizer.read(&request, models);
     }
     let now = clock::now();
-    Ok(pool.explain(&pool.routing(request.into(), now), now))
+    Ok(Explained { steps, placement: pool.explain(&pool.routing(request.into(), now), now) })
 }
 
 fn route(path: &str) -> Result<&'static Route, Refusal> {

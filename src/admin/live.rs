@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prometheus::Histogram;
-use prometheus::core::{Collector, Metric};
+use prometheus::core::Metric;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -55,11 +55,9 @@ impl Live {
 impl Activity {
     fn of(ServedPool { pool, metrics, .. }: &ServedPool) -> Self {
         let (mut ended, mut failed) = (0.0, 0.0);
-        for series in metrics.requests.collect().iter().flat_map(|family| family.get_metric()) {
-            let code = series.get_label().iter().find(|label| label.name() == "code").map_or("", |code| code.value());
-            let count = series.get_counter().get_value();
-            ended += count;
-            failed += if code.starts_with('5') { count } else { 0.0 };
+        for ((_, status), count) in metrics.ledger.rows(|_| true).iter().flat_map(|(_, row)| &row.requests) {
+            ended += *count as f64;
+            failed += if status.is_server_error() { *count as f64 } else { 0.0 };
         }
         Self {
             script: pool.policy.text.clone(),

@@ -6,6 +6,7 @@ use prometheus::{Registry, TextEncoder};
 
 use super::status::{PoolStatus, State, Status, TargetStatus};
 use crate::control::{Gateway, Snapshot};
+use crate::observe::{Labels, Row, Tokens};
 
 /// A name, its help, and how to read it. One that ends in `_total` is a counter.
 type Family<T> = (&'static str, &'static str, fn(&T) -> f64);
@@ -64,17 +65,28 @@ const OF_TARGET: &[Family<TargetStatus>] = &[
     }),
 ];
 
+const OF_TOKENS: &[Family<Tokens>] = &[
+    ("prompt_tokens_total", "Prompt tokens.", |tokens| tokens.prompt as f64),
+    ("cached_tokens_total", "Prompt tokens that the engine reports as cached.", |tokens| tokens.cached as f64),
+    ("output_tokens_total", "Generated tokens.", |tokens| tokens.output as f64),
+];
+
+const REQUESTS: &[Family<u64>] =
+    &[("requests_total", "Requests that have ended; 499 if the client left.", |count| *count as f64)];
+const FALLBACKS: &[Family<u64>] =
+    &[("fallbacks_total", "Requests that have left the pool for a fallback.", |count| *count as f64)];
 const RELOADS: &[Family<u64>] = &[("reloads_total", "Reloads, by result.", |count| *count as f64)];
 const BUILD: &[Family<()>] = &[("build_info", "Always 1, with the version as a label.", |()| 1.0)];
 
 pub fn render(gateway: &Gateway, snapshot: &Snapshot) -> Vec<u8> {
     let registry = Registry::new();
     let pools = snapshot.pools.iter().flat_map(|served| served.metrics.collectors());
-    let unrouted = [&gateway.unrouted.requests, &gateway.unrouted.errors].map(|each| Box::new(each.clone()) as _);
-    for collector in pools.chain(unrouted) {
+    for collector in pools.chain([Box::new(gateway.unrouted.errors.clone()) as _]) {
         registry.register(collector).expect("distinct series");
     }
     let mut text = TextEncoder::new().encode_to_string(&registry.gather()).expect("writing to memory");
+
+    write_ledgers(&mut text, gateway, snapshot);
 
     let status = Status::of(gateway, snapshot);
     let reloads = [("success", &status.reloads.succeeded), ("failure", &status.reloads.failed)];
@@ -92,9 +104,40 @@ pub fn render(gateway: &Gateway, snapshot: &Snapshot) -> Vec<u8> {
     text.into()
 }
 
-fn labels<const N: usize>(pairs: [(&str, &str); N]) -> String {
+fn write_ledgers(text: &mut String, gateway: &Gateway, snapshot: &Snapshot) {
+    let pools = snapshot.pools.iter().map(|served| (&*served.pool.name, &served.metrics));
+    let mut rows = Vec::new();
+    for (pool, metrics) in pools.chain([("", &gateway.unrouted)]) {
+        let own = metrics.ledger.rows(|tenant| snapshot.settings.config.tenants.contains_key(tenant));
+        // A pool has its counters from the start.
+        let blank = (own.is_empty() && !pool.is_empty()).then(<(Labels, Row)>::default);
+        rows.extend(own.into_iter().chain(blank).map(|(labels, row)| (pool, labels, row)));
+    }
+    let (mut requests, mut fallbacks, mut tokens) = (Vec::new(), Vec::new(), Vec::new());
+    for (pool, Labels { tenant, model, tag }, row) in &rows {
+        let with = |more: &[(&str, &str)]| {
+            let stated = [("model", model), ("tag", tag), ("tenant", tenant)];
+            let stated = stated.into_iter().filter_map(|(name, value)| Some((name, value.as_deref()?)));
+            let mut pairs = Vec::from_iter(stated.chain([("pool", *pool)]).chain(more.iter().copied()));
+            pairs.sort_unstable();
+            labels(pairs)
+        };
+        for ((route, status), count) in &row.requests {
+            requests.push((with(&[("route", route), ("code", status.as_str())]), count));
+        }
+        fallbacks.extend(row.fallbacks.iter().map(|(cause, count)| (with(&[("cause", cause)]), count)));
+        tokens.extend((!pool.is_empty()).then(|| (with(&[]), &row.reported)));
+        tokens.extend((row.estimated != Tokens::default()).then(|| (with(&[("estimated", "true")]), &row.estimated)));
+    }
+    write(text, REQUESTS, requests);
+    write(text, FALLBACKS, fallbacks);
+    write(text, OF_TOKENS, tokens);
+}
+
+fn labels<'a, T: AsRef<str> + ?Sized + 'a>(pairs: impl IntoIterator<Item = (&'a str, &'a T)>) -> String {
     let escape = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-    format!("{{{}}}", pairs.map(|(name, value)| format!("{name}=\"{}\"", escape(value))).join(","))
+    let pairs = pairs.into_iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value.as_ref())));
+    format!("{{{}}}", Vec::from_iter(pairs).join(","))
 }
 
 /// Straight to text: a registry would hash, copy and sort each target's labels once for every family.

@@ -1,6 +1,6 @@
 //! The admin listener: metrics, status, explanations and the live page.
 
-mod explain;
+pub mod explain;
 pub mod guard;
 mod live;
 mod metrics;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Seconds};
 use crate::config::Config;
-use crate::control::{Gateway, Reloads, ServedPool, Snapshot};
+use crate::control::{Destination, Gateway, Offers, Reloads, ServedPool, Snapshot};
 use crate::engine::probe::{keeps_prefilled_cache, reports_load};
 use crate::engine::shortfalls::shortfalls;
 use crate::error::Diagnostic;
@@ -25,6 +25,29 @@ pub struct Status {
     /// The file's `[server]` differs from the one in force.
     pub needs_restart: bool,
     pub pools: Vec<PoolStatus>,
+    /// The public names.
+    #[serde(default)]
+    pub models: Vec<ModelStatus>,
+    /// A sentence for each name that the config lists and no worker serves.
+    #[serde(default)]
+    pub unserved: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ModelStatus {
+    pub name: String,
+    pub routes: Vec<DestinationStatus>,
+    pub fallbacks: Vec<DestinationStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DestinationStatus {
+    pub pool: String,
+    pub model: String,
+    /// The part of the conversations that it gets first.
+    pub share: f64,
+    /// Whether it has a worker up.
+    pub ready: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -105,6 +128,7 @@ impl State {
 impl Status {
     pub fn of(gateway: &Gateway, snapshot: &Snapshot) -> Self {
         let now = clock::now();
+        let config = &snapshot.settings.config;
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: now,
@@ -113,12 +137,27 @@ impl Status {
             buffered_bytes: pipeline::buffered_bytes(),
             reloads: gateway.reloads.lock().clone(),
             needs_restart: snapshot.settings.needs_restart,
-            pools: snapshot
-                .pools
-                .iter()
-                .map(|served| PoolStatus::of(gateway, served, &snapshot.settings.config, now))
-                .collect(),
+            pools: snapshot.pools.iter().map(|served| PoolStatus::of(gateway, served, config, now)).collect(),
+            models: config.models.keys().filter_map(|name| ModelStatus::of(name, snapshot)).collect(),
+            unserved: Offers::of(snapshot).unserved(config),
         }
+    }
+}
+
+impl ModelStatus {
+    fn of(name: &str, snapshot: &Snapshot) -> Option<Self> {
+        let public = snapshot.public(name)?;
+        let status = |place: &Destination| DestinationStatus {
+            pool: place.pool.to_string(),
+            model: place.model.to_string(),
+            share: public.share(place),
+            ready: snapshot.pool(&place.pool).is_some_and(|it| it.pool.can_serve() && it.is_healthy_for(&place.model)),
+        };
+        Some(Self {
+            name: name.into(),
+            routes: public.routes().map(status).collect(),
+            fallbacks: public.fallbacks.iter().map(status).collect(),
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::remote::{Address, Remote};
 use super::terminal::{inert, print, table};
+use crate::admin::explain::Explained;
 use crate::policy::TARGET_FACTS;
 use crate::scheduler::{Candidate, Explanation, LegExplanation};
 
@@ -35,7 +36,7 @@ pub fn run(Options { request, header, path, tenant, json, admin }: Options) -> R
         .extend_pairs(tenant.map(|tenant| ("tenant", tenant)))
         .extend_pairs(header.iter().map(|header| ("header", header)))
         .finish();
-    let explanation: Explanation = Remote::new(admin)?.ask("POST", &format!("/explain?{query}"), &body(request)?)?;
+    let explanation: Explained = Remote::new(admin)?.ask("POST", &format!("/explain?{query}"), &body(request)?)?;
     print(&if json { serde_json::to_string(&explanation)? } else { inert(&describe(&explanation)) }).map(drop)
 }
 
@@ -52,8 +53,10 @@ fn body(request: String) -> Result<Vec<u8>> {
     Ok(body)
 }
 
-fn describe(Explanation { pool, policy, tokens, refusal, legs, .. }: &Explanation) -> String {
-    let summary = format!("pool {pool}, policy {policy}, about {tokens} prompt tokens");
+fn describe(Explained { steps, placement }: &Explained) -> String {
+    let Explanation { pool, policy, tokens, refusal, legs, .. } = placement;
+    let steps: String = steps.iter().map(|step| format!("{step}\n")).collect();
+    let summary = format!("{steps}pool {pool}, policy {policy}, about {tokens} prompt tokens");
     let refusal = refusal.iter().map(|refusal| format!("The script is not asked. {refusal}"));
     Vec::from_iter([summary].into_iter().chain(legs.iter().map(describe_leg)).chain(refusal)).join("\n\n")
 }

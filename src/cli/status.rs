@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::remote::{Address, Remote};
 use super::terminal::{inert, print, table};
-use crate::admin::status::{PoolStatus, State, Status, TargetStatus};
+use crate::admin::status::{DestinationStatus, ModelStatus, PoolStatus, State, Status, TargetStatus};
 use crate::config::WorkerUrl;
 use crate::error::suggestion;
 
@@ -122,8 +122,19 @@ fn describe(status: &Status) -> String {
     lines.extend(status.stopping.then(|| "It is stopping, once its open requests have ended.".into()));
     let draining: BTreeSet<_> = targets(status).filter(|t| t.state.drains()).map(|target| &target.url).collect();
     lines.extend(draining.iter().map(|url| drain_progress(status, url).1));
+    lines.extend(status.unserved.iter().map(|sentence| format!("Warning: {sentence}")));
+    lines.extend(status.models.iter().map(describe_model));
     lines.extend(status.pools.iter().map(describe_pool));
     lines.join("\n")
+}
+
+fn describe_model(ModelStatus { name, routes, fallbacks }: &ModelStatus) -> String {
+    let place = |it: &DestinationStatus| {
+        format!("{} in pool {}{}", it.model, it.pool, if it.ready { "" } else { " (NO WORKER)" })
+    };
+    let routes = Vec::from_iter(routes.iter().map(|it| format!("{:.0}% to {}", 100.0 * it.share, place(it))));
+    let fallbacks: String = fallbacks.iter().map(|it| format!("; then {}", place(it))).collect();
+    format!("model {name}: {}{fallbacks}", routes.join(", "))
 }
 
 fn describe_pool(pool: &PoolStatus) -> String {

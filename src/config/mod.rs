@@ -6,9 +6,11 @@ mod discovery;
 mod files;
 mod hooks;
 mod kinds;
+mod models;
 mod parse;
 mod pool;
 mod replicas;
+mod rules;
 mod secret;
 mod telemetry;
 mod tenant;
@@ -17,7 +19,7 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -29,9 +31,11 @@ pub use discovery::{Kubernetes, PodPort, Pods};
 pub use files::Files;
 pub use hooks::Hooks;
 pub use kinds::{Connector, Engine, Role};
+pub use models::ModelConfig;
 pub use parse::{ConfigError, Source};
 pub use pool::{CacheEvents, Numbering, OnError, PoolConfig, WorkerConfig};
 pub use replicas::Replicas;
+pub use rules::{Health, Retries, Rules, Timeouts};
 pub use secret::{Secret, Secrets};
 pub use telemetry::{OtlpConfig, TelemetryConfig};
 pub use tenant::TenantConfig;
@@ -43,6 +47,7 @@ pub use values::{Period, Size, WorkerUrl, parse_address};
 pub struct Config {
     pub server: Server,
     pub pools: BTreeMap<String, PoolConfig>,
+    pub models: BTreeMap<String, ModelConfig>,
     pub tenants: BTreeMap<String, TenantConfig>,
     pub hooks: Hooks,
     pub access: Access,
@@ -56,6 +61,21 @@ pub struct Config {
 }
 
 impl Config {
+    pub fn rules(&self, pool: &PoolConfig) -> Rules {
+        Rules {
+            timeouts: pool.timeouts.over(&self.timeouts),
+            retries: pool.retries.over(&self.retries),
+            health: pool.health.over(&self.health),
+        }
+    }
+
+    /// Whether a pool is someone else's API, unless its workers turn out to be SGLang or vLLM.
+    pub fn may_be_hosted(&self, name: &str) -> bool {
+        let pool = &self.pools[name];
+        let mut fallbacks = self.models.values().flat_map(|model| &model.fallbacks);
+        pool.hosted.unwrap_or_else(|| pool.api_key.is_some() && fallbacks.any(|fallback| fallback.pool == name))
+    }
+
     /// Whether any two tenants must not share a cache.
     pub fn separates_caches(&self) -> bool {
         let mut groups = self.tenants.values().map(|tenant| &tenant.cache_group);
@@ -126,85 +146,6 @@ impl Default for Limits {
             resume_bytes: Size::mib(1024),
             prefix_blocks: 2_000_000,
             sessions: NonZeroUsize::new(200_000).expect("not zero"),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Timeouts {
-    /// To open a connection to a worker.
-    pub connect: Period,
-    /// From sending a streamed request to its first event.
-    pub first_byte: Period,
-    /// From sending a request that is not streamed to its answer.
-    pub whole_answer: Period,
-    /// Between two chunks of an answer.
-    pub idle: Period,
-    /// For a client to send a head, or to send or take the next chunk. A whole upload may take ten times this.
-    pub client: Period,
-    /// In the queue behind `hold`.
-    pub queue: Period,
-    /// For open requests to end once the gateway is told to stop.
-    pub drain: Period,
-    /// A stream that has been silent this long gets a comment, so that load balancers leave it open.
-    pub keep_alive: Period,
-}
-
-impl Default for Timeouts {
-    fn default() -> Self {
-        Self {
-            connect: Period::seconds(5),
-            first_byte: Period::seconds(600),
-            whole_answer: Period::seconds(7200),
-            idle: Period::seconds(600),
-            client: Period::seconds(60),
-            queue: Period::seconds(600),
-            drain: Period::seconds(3600),
-            keep_alive: Period::seconds(15),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Retries {
-    /// Tries for one request, the first included.
-    pub attempts: NonZeroU32,
-    /// Retries that a pool earns with each request. One that never reached a worker is free.
-    pub budget: f64,
-}
-
-impl Default for Retries {
-    fn default() -> Self {
-        Self { attempts: NonZeroU32::new(3).expect("not zero"), budget: 0.2 }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Health {
-    /// Between health checks, each of which also reads the engine's load.
-    pub interval: Period,
-    /// For a worker to answer a check. One that is slow gets longer.
-    pub timeout: Period,
-    /// Failed checks in a row that mark a worker down. A refused connection does so at once.
-    pub down_after: NonZeroU32,
-    /// Failed requests in a row that eject a target.
-    pub eject_after: NonZeroU32,
-    /// How long it stays ejected. Each relapse doubles this, up to 64 times.
-    pub eject_for: Period,
-}
-
-impl Default for Health {
-    fn default() -> Self {
-        let three = NonZeroU32::new(3).expect("not zero");
-        Self {
-            interval: Period::seconds(1),
-            timeout: Period::seconds(5),
-            down_after: three,
-            eject_after: three,
-            eject_for: Period::seconds(5),
         }
     }
 }

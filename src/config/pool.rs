@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::discovery::Pods;
 use super::kinds::{Connector, Engine, Role};
+use super::rules::{PoolHealth, PoolRetries, PoolTimeouts};
 use super::secret::Secret;
 use super::values::{Network, Period, WorkerUrl, any_case, weight};
 
@@ -52,6 +53,21 @@ pub struct PoolConfig {
     pub resume: bool,
     /// How long a request waits while no worker is up. If omitted, requests wait only in the 30 s after the last one went.
     pub wait_for_worker: Option<Period>,
+    /// It is someone else's API, which gets only what the config sends it, and nothing about this fleet. If omitted,
+    /// true for a fallback that has an `api_key` and is neither SGLang nor vLLM.
+    pub hosted: Option<bool>,
+    /// Asks for the usage of streams whose clients do not. If omitted, true once there are tenants or an access log.
+    pub ask_usage: Option<bool>,
+    pub timeouts: PoolTimeouts,
+    pub retries: PoolRetries,
+    pub health: PoolHealth,
+}
+
+impl PoolConfig {
+    /// A hosted API is spoken to as any compatible server, whatever runs behind it.
+    pub fn stated_engine(&self) -> Option<Engine> {
+        if self.hosted == Some(true) { Some(Engine::Openai) } else { self.engine }
+    }
 }
 
 impl Default for PoolConfig {
@@ -76,6 +92,11 @@ impl Default for PoolConfig {
             trainers: Vec::new(),
             resume: false,
             wait_for_worker: None,
+            hosted: None,
+            ask_usage: None,
+            timeouts: PoolTimeouts::default(),
+            retries: PoolRetries::default(),
+            health: PoolHealth::default(),
         }
     }
 }

@@ -1,8 +1,13 @@
 //! The rules of a config that its types cannot express.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 
-use super::{Config, ConfigError, Engine, PoolConfig, Role};
+use super::{Config, ConfigError, Engine, ModelConfig, PoolConfig, Role};
+use crate::error::suggestion;
+
+const BUDGETS: RangeInclusive<f64> = 0.0..=10.0;
+const BUDGET_RULE: &str = "the budget is between 0 and 10";
 
 impl Config {
     pub fn validate(&self) -> Result<(), ConfigError> {
@@ -13,8 +18,8 @@ impl Config {
         if self.pools.contains_key("") {
             return Err(ConfigError::new(&["pools", ""], "a pool needs a name"));
         }
-        if !(0.0..=10.0).contains(&self.retries.budget) {
-            return Err(ConfigError::new(&["retries", "budget"], "the budget is between 0 and 10"));
+        if !BUDGETS.contains(&self.retries.budget) {
+            return Err(ConfigError::new(&["retries", "budget"], BUDGET_RULE));
         }
         if self.limits.body.bytes() > self.limits.buffered.bytes() {
             return Err(ConfigError::new(&["limits"], format!("`body` is over `buffered` ({})", self.limits.buffered)));
@@ -40,6 +45,35 @@ impl Config {
             }
             pool.validate(name)?;
         }
+        self.models.iter().try_for_each(|(name, model)| model.validate(name, self))
+    }
+}
+
+impl ModelConfig {
+    fn validate(&self, name: &str, config: &Config) -> Result<(), ConfigError> {
+        let config_error = |key, message: &str| Err(ConfigError::new(&["models", name, key], message));
+        if name.is_empty() {
+            return config_error("routes", "a model needs a name");
+        }
+        if self.routes.iter().all(|route| route.weight == Some(0.0)) {
+            return config_error("routes", &format!("model `{name}` needs a route whose weight is above 0"));
+        }
+        if self.spill_after.is_some() && self.fallbacks.is_empty() {
+            return config_error("spill_after", "there is nowhere to spill to; add `fallbacks`");
+        }
+        let mut listed = HashSet::new();
+        for (key, position, pool, model) in self.entries() {
+            let message = if !config.pools.contains_key(pool) {
+                format!("there is no pool `{pool}`{}", suggestion(pool, config.pools.keys().map(String::as_str)))
+            } else if model == Some("") {
+                "`model` is empty; leave it out to ask for the public name".into()
+            } else if !listed.insert((key, pool, model.unwrap_or(name))) {
+                "this pool and model are listed twice".into()
+            } else {
+                continue;
+            };
+            return Err(ConfigError::new(&["models", name, key, &position.to_string()], message));
+        }
         Ok(())
     }
 }
@@ -58,8 +92,14 @@ impl PoolConfig {
         if !roles.contains(&None) && has(Role::Prefill) != has(Role::Decode) {
             return config_error("workers", "prefill and decode workers only serve together; this pool has one kind");
         }
-        if self.engine == Some(Engine::Openai) && (has(Role::Prefill) || has(Role::Decode)) {
+        if self.stated_engine() == Some(Engine::Openai) && (has(Role::Prefill) || has(Role::Decode)) {
             return config_error("engine", "prefill and decode workers need the engine `sglang` or `vllm`");
+        }
+        if self.hosted == Some(true) && self.engine.is_some_and(|engine| engine != Engine::Openai) {
+            return config_error("engine", "a hosted API has the engine `openai`");
+        }
+        if self.retries.budget.is_some_and(|budget| !BUDGETS.contains(&budget)) {
+            return config_error("retries", BUDGET_RULE);
         }
         if self.connector.is_some() && self.engine.is_some_and(|engine| engine != Engine::Vllm) {
             return config_error("connector", "only vLLM has a connector");

@@ -22,6 +22,8 @@ use crate::upstream::Endpoint;
 const DESCRIBE_EVERY: Seconds = 10.0;
 /// A check that has been kept waiting for this long also tests whether the worker's host is there at all.
 const TEST_CONNECTION_AFTER: Duration = Duration::from_millis(1500);
+/// A hosted API counts our checks against its limits, and has no load to read.
+const HOSTED_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What one check needs of the snapshot. Holding more would let each slow worker keep a whole version of its pool.
 pub struct Check {
@@ -35,6 +37,8 @@ pub struct Check {
     pub fleet: Arc<Fleet>,
     pub targets: Vec<Target>,
     stated: Option<Engine>,
+    is_hosted: bool,
+    states_interval: bool,
     connector: Connector,
     listen: SocketAddr,
     started: Seconds,
@@ -56,20 +60,28 @@ impl Check {
         Some(Self {
             prober: Prober::new(endpoint, served, timeout),
             timeout,
-            rules: config.health.clone(),
+            rules: served.rules.health.clone(),
             cache_events: config.pools[pool].cache_events.clone(),
             shortfalls: targets
                 .first()
                 .map(|first| shortfalls(&first.worker, &config.pools[pool], config))
                 .unwrap_or_default(),
             listen,
-            stated: config.pools[pool].engine,
+            stated: config.pools[pool].stated_engine(),
+            is_hosted: served.is_hosted,
+            states_interval: config.pools[pool].health.interval.is_some(),
             connector: config.pools[pool].connector.unwrap_or_default(),
             started: clock::now(),
             began_with_work: has_work(&fleet, targets),
             targets: targets.into(),
             fleet,
         })
+    }
+
+    /// The time until the next check of a worker that has last shown itself to be this `engine`.
+    pub fn interval(&self, engine: Option<Engine>) -> Duration {
+        let is_spared = self.is_hosted && engine == Some(Engine::Openai) && !self.states_interval;
+        if is_spared { self.rules.interval.0.max(HOSTED_INTERVAL) } else { self.rules.interval.0 }
     }
 
     pub fn evidence(&self) -> Evidence {
@@ -212,7 +224,10 @@ impl Checker {
         }
         let engine = probe::identify(&list, check.stated);
         self.engine = engine;
-        let (mut description, route) = probe::describe(&prober, &list, engine, self.has_listed).await?;
+        let (mut description, route) = match engine {
+            Engine::Openai if check.is_hosted => probe::describe_hosted(&prober, &list).await?,
+            _ => probe::describe(&prober, &list, engine, self.has_listed).await?,
+        };
         self.has_listed |= !description.models.is_empty();
         self.health_route = Some(route);
         if let Some(former) = report.description.take() {

@@ -100,7 +100,7 @@ async fn finds(round: Option<Round>, model: &str) -> bool {
 
 async fn ask_every_worker(snapshot: Arc<Snapshot>, found: watch::Sender<HashSet<String>>) {
     let mut questions = Vec::new();
-    for served in &snapshot.pools {
+    for served in snapshot.own_pools() {
         // A worker that lists no model takes any name.
         for worker in
             served.pool.workers.iter().filter(|worker| worker.status == Status::Up && !worker.models.is_empty())

@@ -47,7 +47,7 @@ impl Monitor {
     /// The worker as its pool states it, completed by what it has reported.
     pub fn worker(&self, config: WorkerConfig, pool: &PoolConfig) -> Worker {
         let report = self.record.lock().report.clone();
-        let mut worker = Worker::new(self.endpoint.clone(), config, pool.engine, report);
+        let mut worker = Worker::new(self.endpoint.clone(), config, pool.stated_engine(), report);
         // A change of connector or role has come since its last check.
         if worker.status == Status::Up
             && needs_engine_ids(pool.connector.unwrap_or_default(), &worker)
@@ -96,14 +96,14 @@ impl MonitorTask {
         let mut events = Subscription::default();
         let mut logged_shortfalls = HashSet::new();
         let mut extra_checks = RateLimit::one_every(EXTRA_CHECK_PERIOD);
-        // A worker that is slow from the start must be able to pass its first check.
-        let mut slowest = self.gateway.snapshot.load().settings.config.health.timeout.0;
+        let mut slowest = None;
         loop {
             let Some(check) = self.next_check(slowest) else { return };
             let mut report = self.record.lock().report.clone();
             let former_epoch = report.epoch;
             let outcome = checker.run(&check, &mut report).await;
-            slowest = if outcome == Err(ProbeError::Timeout) { check.timeout } else { check.prober.answers().slowest };
+            let has_timed_out = outcome == Err(ProbeError::Timeout);
+            slowest = Some(if has_timed_out { check.timeout } else { check.prober.answers().slowest });
             let is_gone =
                 matches!(outcome, Err(ProbeError::Refused | ProbeError::Unreachable(_) | ProbeError::WrongServer(_)));
             if is_gone || report.epoch != former_epoch {
@@ -121,6 +121,7 @@ impl MonitorTask {
             if !is_up {
                 checker.forget();
             }
+            let engine = report.description.as_ref().map(|description| description.engine);
             self.publish(report);
             match check.cache_events.as_ref().filter(|_| is_up) {
                 Some(stated) => events.renew(&self.pool, &check.fleet, &check.targets, stated, &check.prober).await,
@@ -134,7 +135,7 @@ impl MonitorTask {
             self.endpoint.close_stale().await;
 
             // Jitter keeps a large fleet's checks from coming in one burst.
-            let pause = check.rules.interval.0.mul_f64(0.9 + 0.2 * fastrand::f64());
+            let pause = check.interval(engine).mul_f64(0.9 + 0.2 * fastrand::f64());
             drop(check);
             if self.wait(pause, is_up, &mut extra_checks).await == Wake::Suspected {
                 checker.suspect();
@@ -143,9 +144,11 @@ impl MonitorTask {
     }
 
     /// The next check, or `None` if the pool is gone.
-    fn next_check(&self, slowest: Duration) -> Option<Check> {
+    fn next_check(&self, slowest: Option<Duration>) -> Option<Check> {
         let snapshot = self.gateway.snapshot.load();
-        let timeout = next_timeout(slowest, &snapshot.settings.config.health);
+        let rules = &snapshot.pool(&self.pool)?.rules.health;
+        // A worker that is slow from the start must be able to pass its first check.
+        let timeout = next_timeout(slowest.unwrap_or(rules.timeout.0), rules);
         Check::new(&snapshot, &self.pool, &self.endpoint, timeout, self.gateway.listen)
     }
 

@@ -41,14 +41,11 @@ pub struct Answers {
 
 impl Prober {
     pub fn new(endpoint: &Arc<Endpoint>, served: &ServedPool, timeout: Duration) -> Self {
-        Self {
-            endpoint: endpoint.clone(),
-            dialer: served.dialer.clone(),
-            key: served.key.clone(),
-            timeout,
-            is_lenient: false,
-            answers: Arc::default(),
-        }
+        Self::with(endpoint.clone(), served.dialer.clone(), served.key.clone(), timeout)
+    }
+
+    pub fn with(endpoint: Arc<Endpoint>, dialer: Dialer, key: Option<Arc<str>>, timeout: Duration) -> Self {
+        Self { endpoint, dialer, key, timeout, is_lenient: false, answers: Arc::default() }
     }
 
     pub fn lenient(&self, is_lenient: bool) -> Self {

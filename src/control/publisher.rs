@@ -10,14 +10,17 @@ use super::discovery::Discovery;
 use super::gateway::Gateway;
 use super::monitor::Monitor;
 use super::settings::Settings;
-use super::snapshot::{self, ServedPool, Snapshot};
+use super::snapshot::{self, Metering, ServedPool, Snapshot};
 use super::watch::{Loaded, Look};
 use super::{listeners, queue};
-use crate::config::{WorkerConfig, WorkerUrl};
+use crate::config::{Engine, WorkerConfig, WorkerUrl};
 use crate::observe::PoolMetrics;
 use crate::scheduler::Pool;
 use crate::supervise::supervise;
 use crate::upstream::Dialer;
+
+/// A hosted API's cache is not ours to protect, so it is taken to have room for any number of sessions.
+const HOSTED_KV_TOKENS: u64 = 1 << 32;
 
 pub struct Publisher {
     gateway: Arc<Gateway>,
@@ -124,9 +127,13 @@ impl Publisher {
         let is_discovering = discovery.is_waiting();
         let configs =
             discovery.workers(listed, |url, since| known.get(url).is_some_and(|monitor| monitor.is_in_doubt(since)));
+        let may_be_hosted = config.may_be_hosted(name);
         let mut worker = |worker: WorkerConfig| {
             let monitor = known.remove(&worker.url).unwrap_or_else(|| Monitor::new(&worker.url));
-            let renewed = monitor.worker(worker, stated);
+            let mut renewed = monitor.worker(worker, stated);
+            if may_be_hosted && renewed.engine == Engine::Openai {
+                renewed.kv_tokens = HOSTED_KV_TOKENS;
+            }
             monitors.insert(renewed.config.url.clone(), monitor);
             Arc::new(renewed)
         };
@@ -134,11 +141,20 @@ impl Publisher {
         workers.extend(listeners::siblings(&workers).into_iter().map(worker));
         let state = former.map(|former| former.pool.state.clone()).unwrap_or_default();
         let pool = Pool::new(name, (config, stated), self.settings.policies[name].clone(), workers, state);
+        let is_hosted = may_be_hosted && pool.workers.iter().all(|worker| worker.engine == Engine::Openai);
+        let rules = config.rules(stated);
+        let models = if is_hosted {
+            snapshot::hosted_models(&stated.models)
+        } else {
+            snapshot::models(&pool, &stated.models, former)
+        };
         Arc::new(ServedPool {
-            models: snapshot::models(&pool, &stated.models, former),
+            models,
             key: self.settings.worker_keys.get(name).cloned(),
-            dialer: Dialer { authorities: self.settings.worker_ca.clone(), timeout: config.timeouts.connect.0 },
-            first_byte: config.timeouts.first_byte,
+            dialer: Dialer { authorities: self.settings.worker_ca.clone(), timeout: rules.timeouts.connect.0 },
+            rules: rules.into(),
+            is_hosted,
+            metering: Metering::of(config, stated),
             metrics: former.map_or_else(|| PoolMetrics::new(name).into(), |former| former.metrics.clone()),
             retries: former.map(|former| former.retries.clone()).unwrap_or_default(),
             discovery_errors: discovery.problems(),

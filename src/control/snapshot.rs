@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::names::PublicModel;
 use super::retry_budget::RetryBudget;
 use super::settings::Settings;
 use super::tenants::Tenant;
-use crate::config::Period;
+use crate::clock;
+use crate::config::{Config, PoolConfig, Rules};
 use crate::error::{Refusal, excerpt};
-use crate::fleet::Worker;
+use crate::fleet::{OutlierState, Target, Worker};
 use crate::observe::PoolMetrics;
 use crate::scheduler::{Pool, by_model};
 use crate::upstream::Dialer;
@@ -19,8 +21,40 @@ pub struct Snapshot {
     pub settings: Arc<Settings>,
     /// In order of name.
     pub pools: Vec<Arc<ServedPool>>,
-    /// The positions of the pools that have each model, the strongest claim first.
-    by_model: HashMap<String, Vec<usize>, foldhash::fast::RandomState>,
+    /// The `[models]` tables, whose names come before the workers' own.
+    public: HashMap<String, Arc<PublicModel>, foldhash::fast::RandomState>,
+    by_model: HashMap<String, Claims, foldhash::fast::RandomState>,
+    /// The position of the pool that takes any name, if it is the only one apart from hosted APIs.
+    lone: Option<usize>,
+}
+
+/// The pools that have one model.
+struct Claims {
+    model: Arc<str>,
+    /// Their positions, the strongest claim first.
+    pools: Vec<usize>,
+}
+
+/// How much is done to learn an answer's usage.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Metering {
+    /// Counts are picked out of the answer as it passes.
+    Glance,
+    /// The answer is parsed, so that nothing else in it passes for a count.
+    Read,
+    /// The worker is also asked for the usage of streams.
+    Ask,
+}
+
+impl Metering {
+    pub(super) fn of(config: &Config, pool: &PoolConfig) -> Self {
+        let is_charged = !config.tenants.is_empty() || config.telemetry.access_log.is_some();
+        match (pool.ask_usage, is_charged) {
+            (Some(true), _) | (None, true) => Self::Ask,
+            (Some(false), true) => Self::Read,
+            (_, false) => Self::Glance,
+        }
+    }
 }
 
 /// A pool, with what it takes to send its requests and count them.
@@ -30,8 +64,10 @@ pub struct ServedPool {
     pub models: BTreeMap<String, Value>,
     pub key: Option<Arc<str>>,
     pub dialer: Dialer,
-    /// `timeouts.first_byte`, for a prefill leg that goes on after its attempt.
-    pub first_byte: Period,
+    pub rules: Arc<Rules>,
+    /// Whether it is someone else's API.
+    pub is_hosted: bool,
+    pub metering: Metering,
     pub metrics: Arc<PoolMetrics>,
     pub retries: Arc<RetryBudget>,
     /// What is wrong with its DNS names and pods.
@@ -47,11 +83,34 @@ impl ServedPool {
 
     /// Whether a request for `model` could go to a target that is not among those `tried`.
     fn can_take(&self, model: &str, tried: &[u64]) -> bool {
+        self.has_target(model, |target| !tried.contains(&target.id))
+    }
+
+    /// Whether a request for `model` could go to a target that is not ejected.
+    pub fn is_healthy_for(&self, model: &str) -> bool {
+        let fleet = &self.pool.state.fleet;
+        self.has_target(model, |target| fleet.load(target, clock::now()).outlier_state != OutlierState::Ejected)
+    }
+
+    /// Whether its workers list models, and none of them this one.
+    pub fn lacks(&self, model: &str) -> bool {
+        let workers = &self.pool.workers;
+        workers.iter().any(|worker| !worker.models.is_empty()) && !workers.iter().any(|worker| lists(worker, model))
+    }
+
+    /// The longest context that a worker has for `model`, if all of them say.
+    pub fn context_tokens(&self, model: &str) -> Option<u32> {
+        let mut workers = self.pool.workers.iter().filter(|worker| worker.takes_work() && lists(worker, model));
+        let longest = workers.try_fold(0, |longest, worker| Some(worker.context_tokens?.max(longest)));
+        longest.filter(|tokens| *tokens > 0)
+    }
+
+    fn has_target(&self, model: &str, suits: impl Fn(&Target) -> bool) -> bool {
         let pool = &self.pool;
         let is_listed = pool.workers.iter().any(|worker| lists(worker, model));
         let fits = |worker: &Worker| worker.takes_work() && (!is_listed || lists(worker, model));
-        let has_target = || pool.targets.iter().any(|target| fits(&target.worker) && !tried.contains(&target.id));
-        pool.is_probing() || (pool.can_serve() && has_target())
+        let has_target = pool.can_serve() && pool.targets.iter().any(|target| fits(&target.worker) && suits(target));
+        has_target || pool.is_probing()
     }
 
     /// The same settings around other workers.
@@ -64,7 +123,9 @@ impl ServedPool {
             models,
             key: None,
             dialer,
-            first_byte: self.first_byte,
+            rules: self.rules.clone(),
+            is_hosted: false,
+            metering: self.metering,
             metrics,
             retries,
             discovery_errors,
@@ -75,8 +136,12 @@ impl ServedPool {
 
 /// Whether the worker reports this model, or the base of SGLang's `base:adapter`.
 fn lists(worker: &Worker, model: &str) -> bool {
-    let base = model.rsplit_once(':').map(|(base, _)| base);
-    worker.models.iter().any(|card| card.id == model || Some(&*card.id) == base)
+    worker.models.iter().any(|card| covers(&card.id, model))
+}
+
+/// Whether a `listed` name is `model`, or its base.
+pub(super) fn covers(listed: &str, model: &str) -> bool {
+    listed == model || model.rsplit_once(':').is_some_and(|(base, _)| base == listed)
 }
 
 impl Snapshot {
@@ -84,11 +149,31 @@ impl Snapshot {
         // Where pools share a name, the one that states it wins, then the default, then the first.
         let mut by_claim: Vec<_> = settings.config.pools.values().zip(&pools).enumerate().rev().collect();
         by_claim.sort_by_key(|(_, (stated, _))| (!stated.models.is_empty(), stated.default));
-        let mut by_model = HashMap::<_, Vec<_>, _>::default();
+        let mut by_model = HashMap::<_, _, _>::default();
         for (at, (_, served)) in by_claim.into_iter().rev() {
-            served.models.keys().for_each(|name| by_model.entry(name.clone()).or_default().push(at));
+            for name in served.models.keys() {
+                let unclaimed = || Claims { model: name.as_str().into(), pools: Vec::new() };
+                by_model.entry(name.clone()).or_insert_with(unclaimed).pools.push(at);
+            }
         }
-        Self { by_model, settings, pools }
+        let own = Vec::from_iter((0..pools.len()).filter(|at| pools.len() == 1 || !pools[*at].is_hosted));
+        let public = settings.config.models.iter();
+        let public = public.map(|(name, stated)| (name.clone(), PublicModel::new(name, stated).into())).collect();
+        Self { public, by_model, lone: (own.len() == 1).then(|| own[0]), settings, pools }
+    }
+
+    pub fn public(&self, name: &str) -> Option<&Arc<PublicModel>> {
+        self.public.get(name)
+    }
+
+    /// The name under which a pool has this model, if one does.
+    pub fn listed_name(&self, model: &str) -> Option<&Arc<str>> {
+        by_model(&self.by_model, model).map(|claims| &claims.model)
+    }
+
+    /// Whether one pool takes every name.
+    pub(super) fn has_lone_pool(&self) -> bool {
+        self.lone.is_some()
     }
 
     pub fn pool(&self, name: &str) -> Option<&Arc<ServedPool>> {
@@ -101,10 +186,15 @@ impl Snapshot {
 
     /// Whether workers have reported models, and none this one.
     pub fn is_unknown(&self, model: &str) -> bool {
-        let workers = || self.pools.iter().flat_map(|served| &served.pool.workers);
+        let workers = || self.own_pools().flat_map(|served| &served.pool.workers);
         by_model(&self.by_model, model).is_none()
-            && (self.pools.len() > 1 || workers().any(|worker| !worker.models.is_empty()))
+            && (self.lone.is_none() || workers().any(|worker| !worker.models.is_empty()))
             && !workers().any(|worker| lists(worker, model))
+    }
+
+    /// The pools that are not hosted APIs.
+    pub fn own_pools(&self) -> impl Iterator<Item = &Arc<ServedPool>> {
+        self.pools.iter().filter(|served| !served.is_hosted)
     }
 
     /// Of the pools that have a model, the first that can serve it apart from the targets `tried`, or else the first.
@@ -113,41 +203,59 @@ impl Snapshot {
             return Ok(lone);
         }
         let Some(model) = model else {
-            let default = self.settings.config.pools.values().position(|pool| pool.default);
+            let default = self.settings.config.pools.values().position(|pool| pool.default).or(self.lone);
             return default.map(|at| &self.pools[at]).ok_or_else(|| Refusal::invalid("The request needs a `model`."));
         };
-        let choose = |claims: &Vec<usize>| {
-            let able = claims.iter().find(|at| claims.len() == 1 || self.pools[**at].can_take(model, tried));
-            &self.pools[*able.unwrap_or(&claims[0])]
+        let choose = |Claims { pools, .. }: &Claims| {
+            let able = pools.iter().find(|at| pools.len() == 1 || self.pools[**at].can_take(model, tried));
+            *able.unwrap_or(&pools[0])
         };
-        by_model(&self.by_model, model).map(choose).ok_or_else(|| {
-            let is_unheard = |served: &Arc<ServedPool>| served.models.is_empty() && !served.pool.can_serve();
-            match self.pools.iter().any(is_unheard) {
-                true => Refusal::unavailable(
-                    "no_worker",
-                    format!("No worker that is up has the model `{}`.", excerpt(model)),
-                ),
-                false => unknown_model(model),
-            }
-        })
+        if let Some(at) = by_model(&self.by_model, model).map(choose).or(self.lone) {
+            return Ok(&self.pools[at]);
+        }
+        if self.own_pools().any(|served| served.models.is_empty() && !served.pool.can_serve()) {
+            let message = format!("No worker that is up has the model `{}`.", excerpt(model));
+            return Err(Refusal::unavailable("no_worker", message));
+        }
+        Err(unknown_model(model))
     }
 
     /// The body of `/v1/models`, or of one model's entry.
     pub fn model_list(&self, only: Option<&str>, tenant: Option<&Tenant>) -> Result<Value, Refusal> {
-        let mut cards: BTreeMap<_, _> =
-            self.by_model.iter().map(|(name, at)| (name.as_str(), &self.pools[at[0]].models[name])).collect();
-        if let Some(allowed) = tenant.and_then(|tenant| tenant.models.as_ref()) {
-            cards.retain(|name, _| allowed.iter().any(|it| it == name));
-        }
+        let own = self.by_model.iter().map(|(name, claims)| (name, self.pools[claims.pools[0]].models[name].clone()));
+        let public = self.public.iter().map(|(name, model)| (name, self.public_card(model)));
+        let is_allowed = |name| tenant.and_then(|tenant| tenant.models.as_ref()).is_none_or(|all| all.contains(name));
+        let is_wanted = |name: &String| only.is_none_or(|only| only == name);
+        let mut cards = BTreeMap::new();
+        cards.extend(own.chain(public).filter(|(name, _)| is_allowed(*name) && is_wanted(name)));
         match only {
-            Some(model) => cards.get(model).map(|card| (*card).clone()).ok_or_else(|| unknown_model(model)),
-            None => Ok(json!({"object": "list", "data": Vec::from_iter(cards.values())})),
+            Some(model) => cards.into_values().next().ok_or_else(|| unknown_model(model)),
+            None => Ok(json!({"object": "list", "data": Vec::from_iter(cards.into_values())})),
         }
     }
+
+    /// A public name's entry tells nothing of the models behind it, but for the context that all its routes have.
+    fn public_card(&self, model: &PublicModel) -> Value {
+        let mut card = stated_card(&model.name);
+        let contexts = model.routes().map(|route| self.pool(&route.pool)?.context_tokens(&route.model));
+        if let Some(tokens) = contexts.min().flatten() {
+            card["max_model_len"] = tokens.into();
+        }
+        card
+    }
+}
+
+fn stated_card(name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": 0, "owned_by": "shunter"})
 }
 
 fn unknown_model(model: &str) -> Refusal {
     Refusal::not_found("model_not_found", format!("The model `{}` does not exist.", excerpt(model)))
+}
+
+/// The models that select a hosted API. What it lists does not, or any client could spend its key on any model.
+pub(super) fn hosted_models(stated: &[String]) -> BTreeMap<String, Value> {
+    stated.iter().map(|name| (name.clone(), stated_card(name))).collect()
 }
 
 /// The models that select `pool`: those stated, or else those reported.
@@ -166,8 +274,7 @@ pub(super) fn models(pool: &Pool, stated: &[String], former: Option<&ServedPool>
     // An adapter goes wherever its base model does.
     reported.retain(|name, card| stated.iter().any(|stated| stated == name || card["parent"] == **stated));
     for name in stated {
-        let card = || json!({"id": name, "object": "model", "created": 0, "owned_by": "shunter"});
-        reported.entry(name.clone()).or_insert_with(card);
+        reported.entry(name.clone()).or_insert_with(|| stated_card(name));
     }
     reported
 }

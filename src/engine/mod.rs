@@ -19,5 +19,6 @@ pub mod resume;
 pub mod sanitize;
 pub mod sglang;
 pub mod shortfalls;
+pub mod usage;
 pub mod version;
 pub mod vllm;

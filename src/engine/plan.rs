@@ -62,6 +62,14 @@ impl Plan {
         };
         Ok(Self { prefill: Some(prefill), main, order })
     }
+
+    /// A hosted API gets no rank and no salt, not even the client's own.
+    pub fn hosted() -> Self {
+        let mut edits = Edits::default();
+        edits.remove("cache_salt");
+        edits.remove("extra_key");
+        Self { prefill: None, main: Leg { edits, rank_header: None }, order: Order::Together }
+    }
 }
 
 impl Leg {

@@ -46,18 +46,27 @@ pub async fn describe(
     let health = HealthRoute::find(pages, health_paths).await?;
     let health = openai::probe::confirm(pages, list, health, has_listed).await?;
 
-    let listed = Description {
-        engine,
-        models: list.cards().to_vec(),
-        context_tokens: list.context_tokens(),
-        ..Description::default()
-    };
+    let listed = as_listed(list, engine);
     let description = match engine {
         Engine::Sglang => sglang::probe::describe(pages, listed).await?,
         Engine::Vllm => vllm::probe::describe(pages, listed).await?,
         Engine::Openai => listed,
     };
     Ok((description, health))
+}
+
+/// A hosted API is asked only for its models. Its health route, if it has one, may generate a token that we pay for.
+pub async fn describe_hosted(pages: &impl Pages, list: &ModelList) -> Result<(Description, HealthRoute), ProbeError> {
+    Ok((as_listed(list, Engine::Openai), openai::probe::confirm(pages, list, None, false).await?))
+}
+
+fn as_listed(list: &ModelList, engine: Engine) -> Description {
+    Description {
+        engine,
+        models: list.cards().to_vec(),
+        context_tokens: list.context_tokens(),
+        ..Description::default()
+    }
 }
 
 /// Reads a worker's load. It fails only if the figures show that the worker cannot serve, since one that gives none

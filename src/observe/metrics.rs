@@ -5,6 +5,7 @@ use std::sync::Arc;
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts};
 
+use super::ledger::Ledger;
 use super::recent::Recent;
 use super::summary::Summary;
 
@@ -19,16 +20,12 @@ const GAP_BUCKETS: [f64; 12] = [0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.25
 pub type DemandToken = Arc<()>;
 
 pub struct PoolMetrics {
-    /// By route and status code.
-    pub requests: IntCounterVec,
+    pub ledger: Ledger,
     /// By cause.
     pub errors: IntCounterVec,
     pub retries: IntCounter,
     pub resumes: IntCounter,
     pub missing_transfers: IntCounter,
-    pub prompt_tokens: IntCounter,
-    pub cached_tokens: IntCounter,
-    pub output_tokens: IntCounter,
     pub queue_wait: Histogram,
     pub first_token: Histogram,
     pub token_gap: Histogram,
@@ -50,18 +47,11 @@ impl PoolMetrics {
         // With a bucket of their own, requests that were never held do not seem to have waited a few milliseconds.
         let wait_buckets = [&[0.0][..], &LATENCY_BUCKETS].concat();
         Self {
-            requests: counters(
-                "requests_total",
-                "Requests that have ended; 499 if the client left.",
-                &["route", "code"],
-            ),
+            ledger: Ledger::default(),
             errors: counters("errors_total", "Requests that the gateway refused or cut short.", &["cause"]),
             retries: counter("retries_total", "Attempts after a request's first."),
             resumes: counter("resumes_total", "Times that a stream went on at another worker."),
             missing_transfers: counter("missing_transfers_total", "NIXL prefill replies without transfer parameters."),
-            prompt_tokens: counter("prompt_tokens_total", "Prompt tokens, where the engine reports them."),
-            cached_tokens: counter("cached_tokens_total", "Prompt tokens that the engine reports as cached."),
-            output_tokens: counter("output_tokens_total", "Generated tokens, where the engine reports them."),
             queue_wait: histogram("queue_wait_seconds", "Time in the queue behind `hold`.", &wait_buckets),
             first_token: histogram(
                 "time_to_first_token_seconds",
@@ -78,7 +68,7 @@ impl PoolMetrics {
     }
 
     pub fn count(&self, summary: Summary) {
-        self.requests.with_label_values(&[summary.route, summary.status.as_str()]).inc();
+        self.ledger.enter(&summary);
         if let Some(cause) = summary.cause {
             self.errors.with_label_values(&[cause]).inc();
         }
@@ -87,15 +77,10 @@ impl PoolMetrics {
         }
         self.queue_wait.observe(summary.queued);
         self.duration.observe(summary.duration);
-        for (counter, count) in [
-            (&self.retries, Some(summary.attempts.saturating_sub(1).into())),
-            (&self.resumes, Some(summary.resumes.into())),
-            (&self.prompt_tokens, summary.usage.prompt),
-            (&self.cached_tokens, summary.usage.cached),
-            (&self.output_tokens, summary.usage.output),
-        ] {
-            if let Some(count @ 1..) = count {
-                counter.inc_by(count);
+        for (counter, count) in [(&self.retries, summary.attempts.saturating_sub(1)), (&self.resumes, summary.resumes)]
+        {
+            if count > 0 {
+                counter.inc_by(count.into());
             }
         }
         self.recent.push(summary);
@@ -106,17 +91,9 @@ impl PoolMetrics {
             Box::new(collector.clone())
         }
         self.demand.set(Arc::strong_count(&self.demand_token) as i64 - 1);
-        let counters = [
-            &self.retries,
-            &self.resumes,
-            &self.missing_transfers,
-            &self.prompt_tokens,
-            &self.cached_tokens,
-            &self.output_tokens,
-        ];
+        let counters = [&self.retries, &self.resumes, &self.missing_transfers];
         let histograms = [&self.queue_wait, &self.first_token, &self.token_gap, &self.duration];
-        [&self.requests, &self.errors]
-            .map(boxed)
+        [boxed(&self.errors)]
             .into_iter()
             .chain(counters.map(boxed))
             .chain(histograms.map(boxed))

@@ -2,6 +2,7 @@
 
 mod batch;
 mod destinations;
+mod ledger;
 mod lines;
 mod metrics;
 mod otlp;
@@ -12,6 +13,7 @@ mod telemetry;
 mod trace;
 
 pub use destinations::Destinations;
+pub use ledger::{Labels, Row, Tokens};
 pub use metrics::{DemandToken, PoolMetrics};
 pub use recording::Recorded;
 pub use summary::{Arrival, Summary, TargetName, Usage};

@@ -147,6 +147,7 @@ fn attribute_name(field: &str) -> Option<String> {
         "method" => "http.request.method",
         "route" => "http.route",
         "status" => "http.response.status_code",
+        "model" => "gen_ai.request.model",
         "prompt_tokens" => "gen_ai.usage.input_tokens",
         "output_tokens" => "gen_ai.usage.output_tokens",
         _ => return Some(format!("shunter.{field}")),

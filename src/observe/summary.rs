@@ -22,6 +22,14 @@ pub struct Summary {
     pub tenant: Option<Arc<str>>,
     /// What `on_request` has tagged it with.
     pub tag: Option<Arc<str>>,
+    /// The model that the client asked for, or that `on_request` chose.
+    pub model: Option<Arc<str>>,
+    /// Whether that is a public name or one that a pool has, rather than any text of the client's.
+    pub is_model_listed: bool,
+    /// The name that the last worker was asked for, under a public name.
+    pub worker_model: Option<Arc<str>>,
+    /// Why it last went on to a fallback.
+    pub fallback: Option<&'static str>,
     pub pool: Option<Arc<str>>,
     /// The targets of the last attempt.
     pub target: Option<TargetName>,
@@ -33,6 +41,8 @@ pub struct Summary {
     pub estimated_tokens: u32,
     pub predicted_cached_tokens: Option<u32>,
     pub usage: Usage,
+    /// Whether the answer was not whole, or the worker did not report all of its usage.
+    pub is_usage_estimated: bool,
     pub started: Seconds,
     /// How long it was in the queue.
     pub queued: Seconds,
@@ -65,7 +75,7 @@ pub struct TargetName {
     pub rank: i64,
 }
 
-/// Token counts, where the engine reports them.
+/// Token counts, as far as they are known.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub prompt: Option<u64>,
@@ -101,6 +111,9 @@ impl Serialize for Summary {
         line.serialize_entry("route", self.route)?;
         line.serialize_entry("status", &self.status.as_u16())?;
         line.serialize_entry("cause", &self.cause)?;
+        line.serialize_entry("model", &self.model)?;
+        line.serialize_entry("worker_model", &self.worker_model)?;
+        line.serialize_entry("fallback", &self.fallback)?;
         line.serialize_entry("pool", &self.pool)?;
         line.serialize_entry("policy", &arrival.and_then(|it| it.policy.as_ref()))?;
         line.serialize_entry("worker", &self.target.as_ref().map(|it| &it.url))?;
@@ -116,6 +129,7 @@ impl Serialize for Summary {
         line.serialize_entry("cached_tokens", &self.usage.cached)?;
         line.serialize_entry("predicted_cached_tokens", &self.predicted_cached_tokens)?;
         line.serialize_entry("output_tokens", &self.usage.output)?;
+        line.serialize_entry("usage_estimated", &self.usage.prompt.map(|_| self.is_usage_estimated))?;
         line.end()
     }
 }

@@ -7,12 +7,13 @@ use std::time::SystemTime;
 
 use pingora::http::RequestHeader;
 
-use crate::clock;
-use crate::config::Connector;
-use crate::control::{Gateway, ServedPool};
+use crate::clock::{self, Seconds};
+use crate::config::{Connector, Rules};
+use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::engine::plan::decode_overstates_hits;
+use crate::error::excerpt;
 use crate::fleet::{Fleet, Target};
-use crate::observe::{Arrival, Destinations, PoolMetrics, Recorded, Summary, Trace, Usage};
+use crate::observe::{Arrival, Destinations, Labels, PoolMetrics, Recorded, Summary, Trace, Usage};
 use crate::request::{Kind, Request};
 use crate::scheduler::Placement;
 
@@ -22,6 +23,24 @@ pub fn open_requests() -> usize {
     OPEN.load(Ordering::Relaxed)
 }
 
+/// How far the work on a request has got, which decides the tokens that it is counted for.
+#[derive(Clone, Copy, Default)]
+pub enum Progress {
+    /// No worker has done anything that the request is counted for. The engines count none before a first token.
+    #[default]
+    None,
+    /// A worker has had it since then, and will say nothing until the answer is whole.
+    Unseen {
+        since: Seconds,
+        max_tokens: Option<f64>,
+    },
+    Answered {
+        reported: Usage,
+        uncounted_output: u64,
+        is_whole: bool,
+    },
+}
+
 pub struct Account {
     pub summary: Summary,
     /// Health checks are not counted.
@@ -29,6 +48,9 @@ pub struct Account {
     /// The pool's. An open stream keeps no more of a snapshot alive than these.
     pub metrics: Option<Arc<PoolMetrics>>,
     pub fleet: Option<Arc<Fleet>>,
+    pub rules: Option<Arc<Rules>>,
+    pub kind: Kind,
+    pub progress: Progress,
     /// The target that computed the prompt, whose cache hits the answer reports.
     prefilled_by: Option<Target>,
     connector: Connector,
@@ -44,6 +66,9 @@ impl Account {
             is_counted: true,
             metrics: None,
             fleet: None,
+            rules: None,
+            kind: Kind::Utility,
+            progress: Progress::None,
             prefilled_by: None,
             connector: Connector::default(),
             recorded: None,
@@ -67,13 +92,53 @@ impl Account {
         }
     }
 
-    pub fn routed(&mut self, ServedPool { pool, metrics, .. }: &ServedPool) {
+    pub fn name_model(&mut self, snapshot: &Snapshot, name: Option<&str>) {
+        let Some(name) = name else { return };
+        let listed = snapshot.public(name).map(|public| &public.name).or_else(|| snapshot.listed_name(name));
+        self.summary.is_model_listed = listed.is_some();
+        // An adapter that is named after its base model is counted with it.
+        self.summary.model = Some(listed.cloned().unwrap_or_else(|| excerpt(name).into()));
+    }
+
+    pub fn fell_back(&mut self, cause: &'static str, model: &Arc<str>) {
+        if let Some(metrics) = &self.metrics {
+            metrics.ledger.enter_fallback(Labels::of(&self.summary), cause);
+        }
+        self.summary.fallback = Some(cause);
+        self.summary.worker_model = Some(model.clone());
+    }
+
+    /// Puts the usage in the summary, with an estimate for whatever the workers have not reported.
+    pub fn count_usage(&mut self) {
+        let Some(ledger) = self.metrics.as_ref().map(|metrics| &metrics.ledger) else { return };
+        let (reported, uncounted_output, is_whole) = match std::mem::take(&mut self.progress) {
+            _ if self.kind == Kind::Utility => return,
+            Progress::None => return,
+            Progress::Unseen { since, max_tokens } => {
+                let output = ledger.estimate_output(clock::now() - since);
+                (Usage::default(), max_tokens.map_or(output, |limit| output.min(limit as u64)), false)
+            }
+            Progress::Answered { reported, uncounted_output, is_whole } => (reported, uncounted_output, is_whole),
+        };
+        let summary = &mut self.summary;
+        summary.usage = reported;
+        let has_output = self.kind != Kind::Pooling;
+        if is_whole && reported.prompt.is_some() && (reported.output.is_some() || !has_output) {
+            return;
+        }
+        summary.is_usage_estimated = true;
+        summary.usage.prompt.get_or_insert_with(|| ledger.estimate_prompt(summary.estimated_tokens));
+        summary.usage.output = has_output.then(|| reported.output.unwrap_or(0) + uncounted_output);
+    }
+
+    pub fn routed(&mut self, ServedPool { pool, metrics, rules, .. }: &ServedPool) {
         self.connector = pool.connector;
         if self.metrics.as_ref().is_some_and(|known| Arc::ptr_eq(known, metrics)) && self.summary.arrival.is_none() {
             return;
         }
         self.summary.pool = Some(pool.name.clone());
         self.metrics = Some(metrics.clone());
+        self.rules = Some(rules.clone());
         self.fleet = Some(pool.state.fleet.clone());
         if let Some(arrival) = &mut self.summary.arrival {
             arrival.policy = Some(pool.policy.name.clone());

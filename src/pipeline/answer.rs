@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::editor::Editor;
 use super::failure::{Cause, Failure};
 use crate::clock::Seconds;
 use crate::engine::sglang::reply::PromptLogprobs;
@@ -24,11 +25,13 @@ pub struct Answer {
     pub logprobs: Option<PromptLogprobs>,
     /// What was added to a stream's request, and must be taken out of an error within it.
     pub added: Option<Box<Edits>>,
+    /// It has already seen an answer that is not streamed.
+    pub editor: Option<Box<Editor>>,
 }
 
 impl Answer {
     pub fn new(reply: Reply, target: Target, lease: Option<Lease>) -> Self {
-        Self { reply, target, lease, deadline: None, prefill: None, logprobs: None, added: None }
+        Self { reply, target, lease, deadline: None, prefill: None, logprobs: None, added: None, editor: None }
     }
 
     /// A worker's own error is passed on. Any other failure is told in the gateway's words.

@@ -12,23 +12,26 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::answer::Answer;
 use super::client::Client;
+use super::editor::Editor;
 use super::failure::{Cause, Failure, record_refusal};
 use super::inspector::ResponseInspector;
 use super::linger::LingeringPrefill;
+use super::meter::Meter;
 use super::redact::Redactor;
-use super::route::Search;
+use super::search::Search;
 use super::watchdog::Watchdog;
-use super::{headers, preamble};
+use super::{headers, hosted, preamble};
 use crate::clock::{self, Seconds};
-use crate::control::ServedPool;
+use crate::control::{Metering, ServedPool};
 use crate::engine::plan::{Leg, Order, Plan};
 use crate::engine::sglang::reply::PromptLogprobs;
+use crate::engine::usage::Unasked;
 use crate::engine::{self, sanitize, vllm};
 use crate::error::Refusal;
-use crate::fleet::Lease;
+use crate::fleet::{Lease, Target};
 use crate::json::{Edits, Value};
-use crate::observe::Usage;
-use crate::request::Request;
+use crate::observe::{Labels, Summary, Usage};
+use crate::request::{Kind, Request};
 use crate::scheduler::Placement;
 use crate::throttle::throttled;
 use crate::upstream::Reply;
@@ -45,6 +48,46 @@ const ABORT_SKEW: Duration = Duration::from_secs(2);
 
 /// Copying a body this small costs less than the kernel's path for a list of slices.
 const COPIED_BYTES: usize = 8 << 10;
+
+/// An answer that is larger than this is edited on another thread, where it cannot hold up other clients' tokens.
+const EDITED_INLINE: usize = 1 << 20;
+
+/// What the name that a request came under means for each of its attempts.
+#[derive(Default)]
+pub struct Handling {
+    /// The name that its answer must carry.
+    pub public_name: Option<Arc<str>>,
+    /// Whether it is at a fallback, which must not get the key that the client has for its route.
+    pub is_fallback: bool,
+}
+
+/// The exchange on whose behalf an attempt is sent.
+pub struct Sender<'a> {
+    pub head: &'a RequestHeader,
+    pub client: &'a Client,
+    pub handling: &'a Handling,
+    pub summary: &'a Summary,
+}
+
+impl Sender<'_> {
+    fn head_for(&self, search: &Search, target: &Target, rank: Option<i64>) -> Vec<u8> {
+        let path = self.head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let mut lines = target.worker.endpoint.head(self.head.method.as_str(), path);
+        let (sent, key) = (&search.request().headers, search.served.key.as_deref());
+        let hides_key = self.handling.is_fallback && key.is_none();
+        let mut append = headers::appending_to(&mut lines);
+        if search.served.is_hosted {
+            hosted::for_each_header(sent, key, append);
+        } else {
+            headers::for_worker(sent, self.client, key, rank, move |name, value| {
+                if !(hides_key && name == "authorization") {
+                    append(name, value);
+                }
+            });
+        }
+        lines
+    }
+}
 
 /// One attempt's requests to its workers.
 pub struct Dispatch {
@@ -64,14 +107,22 @@ struct Outgoing {
     trusted: bool,
     /// For a decode leg that prefill must outlive: whether its worker has the request, and has not failed it.
     is_pending: Option<Arc<AtomicBool>>,
+    editor: Option<Box<Editor>>,
+    /// For a prefill leg whose figure for cache hits is the only true one: whom to count them for.
+    hits_labels: Option<Box<Labels>>,
 }
 
 impl Dispatch {
     /// Plans each leg: its rank, and the fields by which prefill and decode meet.
-    pub fn new(head: &RequestHeader, client: &Client, search: &Search, placement: Placement) -> Result<Self, Refusal> {
-        let (served, request, trusted) = (&search.served, search.request(), client.is_trusted());
+    pub fn new(sender: &Sender, search: &Search, placement: Placement) -> Result<Self, Refusal> {
+        let (served, request) = (&search.served, search.request());
+        let trusted = sender.client.is_trusted() && !served.is_hosted;
         let prefill = placement.prefill.as_ref().map(Lease::target);
-        let plan = match Plan::new(request, trusted, served.pool.connector, prefill, placement.main.target()) {
+        let plan = match served.is_hosted {
+            true => Ok(Plan::hosted()),
+            false => Plan::new(request, trusted, served.pool.connector, prefill, placement.main.target()),
+        };
+        let plan = match plan {
             Ok(plan) => plan,
             Err(refusal) => {
                 for lease in placement.prefill.iter().chain([&placement.main]) {
@@ -80,23 +131,31 @@ impl Dispatch {
                 return Err(refusal);
             }
         };
-        let outgoing = |(leg, lease): (Leg, Lease)| {
-            let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
-            let mut lines = lease.target().worker.endpoint.head(head.method.as_str(), path);
-            let key = served.key.as_deref();
-            headers::for_worker(&request.headers, client, key, leg.rank_header, headers::appending_to(&mut lines));
+        let outgoing = |(mut leg, lease): (Leg, Lease)| {
+            if let Some(model) = request.model.as_ref().filter(|_| sender.handling.public_name.is_some()) {
+                leg.edits.set("model", model);
+            }
             Outgoing {
                 served: served.clone(),
                 request: request.clone(),
+                head: sender.head_for(search, lease.target(), leg.rank_header),
                 lease,
-                head: lines,
                 edits: leg.edits,
                 trusted,
                 is_pending: None,
+                editor: None,
+                hits_labels: None,
             }
         };
-        let prefill = plan.prefill.zip(placement.prefill).map(outgoing).map(Box::new);
-        Ok(Self { prefill, main: outgoing((plan.main, placement.main)), order: plan.order })
+        let mut prefill = plan.prefill.zip(placement.prefill).map(outgoing).map(Box::new);
+        if let Some(leg) = &mut prefill
+            && engine::plan::decode_overstates_hits(leg.lease.target().worker.engine, served.pool.connector)
+        {
+            leg.hits_labels = Some(Labels::of(sender.summary).into());
+        }
+        let mut main = outgoing((plan.main, placement.main));
+        main.add_editor(sender.handling.public_name.as_deref());
+        Ok(Self { prefill, main, order: plan.order })
     }
 
     pub fn watchdog(&self, timeout: Seconds) -> Watchdog {
@@ -139,8 +198,11 @@ async fn together(
     if engine::plan::decode_outwaits_client(engine, decode.served.pool.connector) {
         decode.is_pending = Some(Arc::default());
     }
-    let mut prefill =
-        LingeringPrefill::new(prefill.run_to_end(), decode.is_pending.clone(), decode.served.first_byte.0);
+    let mut prefill = LingeringPrefill::new(
+        prefill.run_to_end(),
+        decode.is_pending.clone(),
+        decode.served.rules.timeouts.first_byte.0,
+    );
     let mut decode = std::pin::pin!(decode.answer());
     // Until decode's answer begins, prefill's failure can still be retried or shown.
     let (reply, mut answer) = tokio::select! {
@@ -179,6 +241,22 @@ async fn together(
 }
 
 impl Outgoing {
+    /// Gives the leg an editor if its answer must be renamed or read exactly, and asks for the usage that it will read.
+    fn add_editor(&mut self, public_name: Option<&str>) {
+        let request = &*self.request;
+        let is_list =
+            request.route.kind == Kind::Generate && (request.batch_size.is_some() || request.samples_several());
+        let is_read = request.route.kind != Kind::Utility && (self.served.metering != Metering::Glance || is_list);
+        if !is_read && public_name.is_none() {
+            return;
+        }
+        let mut unasked = Unasked::default();
+        if self.served.metering == Metering::Ask {
+            unasked = engine::usage::ask(request, self.lease.target().worker.engine, &mut self.edits);
+        }
+        self.editor = Some(Editor::new(Meter::new(request), public_name, unasked).into());
+    }
+
     /// Sends the leg, and waits for a stream's first token or the first bytes of any other answer.
     async fn answer(mut self) -> Result<Answer, Box<Failure>> {
         let reply = match self.begin().await {
@@ -186,11 +264,25 @@ impl Outgoing {
             Err(cause) => return Err(self.fail(cause)),
         };
         let added = (reply.is_event_stream && self.edits.adds_fields()).then(|| Box::new(self.edits));
-        Ok(Answer { added, ..Answer::new(reply, self.lease.target().clone(), Some(self.lease)) })
+        Ok(Answer { added, editor: self.editor, ..Answer::new(reply, self.lease.target().clone(), Some(self.lease)) })
     }
 
     async fn begin(&mut self) -> Result<Reply, Cause> {
         let mut reply = self.send().await?;
+        if !reply.is_event_stream
+            && let Some(mut editor) = self.editor.take()
+        {
+            let body = reply.collect(MAX_WHOLE_REPLY).await?;
+            let is_large = body.len() > EDITED_INLINE;
+            let edit = move || (editor.whole(body), editor);
+            let (body, editor) = match is_large {
+                true => tokio::task::spawn_blocking(edit).await.map_err(|_| Cause::Local(Refusal::stopping()))?,
+                false => edit(),
+            };
+            reply.replace_body(body);
+            self.editor = Some(editor);
+            return Ok(reply);
+        }
         let route = self.request.route;
         // A background response's client needs the id in the first event, to cancel it or come back to it.
         let is_background = || self.request.body.get("background").is_some_and(Value::is_true);
@@ -216,8 +308,8 @@ impl Outgoing {
     async fn run_to_end(mut self) -> Result<Bytes, Box<Failure>> {
         match self.read_whole().await {
             Ok(whole) => {
-                if engine::plan::decode_overstates_hits(self.lease.target().worker.engine, self.served.pool.connector) {
-                    self.count_hits(&whole);
+                if let Some(labels) = self.hits_labels.take() {
+                    self.count_hits(&whole, *labels);
                 }
                 self.lease.complete(clock::now(), 1);
                 Ok(whole)
@@ -227,13 +319,13 @@ impl Outgoing {
     }
 
     /// Counts the cache hit that prefill's `reply` reports.
-    fn count_hits(&mut self, reply: &[u8]) {
+    fn count_hits(&mut self, reply: &[u8], labels: Labels) {
         let mut inspector = ResponseInspector::new(self.request.route.kind, false, false);
         inspector.observe(reply);
         if let Usage { prompt: Some(prompt), cached: Some(cached), .. } = inspector.usage() {
             self.lease.saw_usage(prompt, cached);
             self.lease.fleet().count_hits(self.lease.target(), prompt, cached);
-            self.served.metrics.cached_tokens.inc_by(cached);
+            self.served.metrics.ledger.enter_hit(labels, cached);
         }
     }
 
@@ -267,7 +359,10 @@ impl Outgoing {
         }
         parts.insert(0, &self.head);
         let endpoint = &self.lease.target().worker.endpoint;
-        let reply = endpoint.send_noting(&self.served.dialer, &parts, self.is_pending.as_deref()).await?;
+        let mut reply = endpoint.send_noting(&self.served.dialer, &parts, self.is_pending.as_deref()).await?;
+        if self.served.is_hosted {
+            hosted::screen(&mut reply)?;
+        }
         if reply.status.is_success() {
             return Ok(reply);
         }

@@ -6,32 +6,29 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use http::StatusCode;
-use pingora::http::RequestHeader;
 
-use super::account::Account;
+use super::account::{Account, Progress};
 use super::answer::Answer;
 use super::client::Client;
-use super::dispatch::Dispatch;
+use super::dispatch::{Dispatch, Handling, Sender};
 use super::downstream::Downstream;
 use super::failure::{Failure, Fault, Interruption, record_failure};
+use super::itinerary::{Itinerary, Setback};
 use super::keep_alive::KeepAlive;
 use super::pump::ResponsePump;
 use super::quarantine::Quarantine;
 use super::resume::{self, Moved, Resumable, Rewriter};
 use super::retry::Retries;
-use super::route::{self, Search};
+use super::search::Search;
 use super::sink::Stop;
-use super::stored::{self, STORED_RESPONSES};
+use super::stored::STORED_RESPONSES;
 use super::watchdog::Alarm;
 use super::{outage, respond};
 use crate::clock::{self, Seconds};
-use crate::config::Timeouts;
+use crate::config::{Health, Timeouts};
 use crate::control::{Gateway, ServedPool, Settings};
-use crate::engine::plan;
 use crate::error::Refusal;
 use crate::observe::DemandToken;
-use crate::request::route::stored_response_id;
-use crate::request::{Kind, Request};
 use crate::scheduler::Placement;
 
 /// What all exchanges share.
@@ -47,7 +44,12 @@ pub struct Exchange {
     pub(super) client: Client,
     pub(super) account: Account,
     pub(super) keep_alive: KeepAlive,
+    pub(super) handling: Handling,
+    /// For a request whose public name leads to more than one place, until its answer begins.
+    pub(super) itinerary: Option<Box<Itinerary>>,
     demand: Option<DemandToken>,
+    /// The demand on a pool that the request has left for a fallback.
+    pub(super) displaced_demand: Option<DemandToken>,
 }
 
 impl Pipeline {
@@ -63,7 +65,10 @@ impl Pipeline {
             client: Client::unknown(),
             account: Account::open(),
             keep_alive: KeepAlive::default(),
+            handling: Handling::default(),
+            itinerary: None,
             demand: None,
+            displaced_demand: None,
         }
     }
 
@@ -72,38 +77,7 @@ impl Pipeline {
     }
 }
 
-/// The stages, in their order.
 impl Exchange {
-    /// Finds the request's pool, and refuses what no worker there could be sent.
-    pub async fn route(&mut self, head: &RequestHeader, request: Arc<Request>) -> Result<Search, Refusal> {
-        let gateway = &self.pipeline.gateway;
-        if let Some(model) = &request.model
-            && gateway.snapshot.load().is_unknown(model)
-        {
-            Box::pin(gateway.look_for_model(model)).await;
-        }
-        let follows = request.string("previous_response_id").filter(|_| request.route.kind == Kind::Responses);
-        let fetches = stored_response_id(&head.method, head.uri.path());
-        let holder = match follows.as_deref().or(fetches) {
-            Some(id) => Box::pin(STORED_RESPONSES.holder_of(id, &request, &self.client, gateway)).await?,
-            None => None,
-        };
-        let (bound, worker) = holder.map(|holder| (holder.pool, holder.worker)).unzip();
-        let served = route::pool_for(gateway, &request, bound.as_deref(), &[]);
-        let served = served.map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
-        self.routed(&served);
-        plan::validate(&request, self.client.is_trusted(), served.pool.disaggregated)?;
-        if let Some(tokenizer) = self.settings.tokenizer(&served.pool) {
-            Box::pin(tokenizer.read_aside(&request, &served.models)).await;
-        }
-        if self.settings.destinations.as_ref().is_some_and(|to| to.recording.is_some()) {
-            self.account.record_prompt(&request);
-        }
-        let mut search = Search::new(served, request, bound);
-        search.routing.worker = worker;
-        Ok(search)
-    }
-
     pub(super) fn routed(&mut self, served: &ServedPool) {
         self.account.routed(served);
         let token = &served.metrics.demand_token;
@@ -115,19 +89,29 @@ impl Exchange {
     /// Picks targets, sends each its leg with the rank and bootstrap fields injected, and relays the answer. It goes
     /// round again for as long as a failure can be hidden from the client.
     pub async fn attempt(&mut self, downstream: &mut impl Downstream, mut search: Search) -> Result<(), Stop> {
-        let kind = search.request().route.kind;
+        self.account.kind = search.request().route.kind;
         let is_stored = search.request().body.get("store").is_none_or(|store| store.is_true());
         if search.request().stream && search.request().route.generates() {
             self.keep_alive = KeepAlive::every(self.timeouts().keep_alive.as_seconds(), search.routing.arrived);
         }
         let mut retries = Retries::new(self.pipeline.quarantine.strikes_of(search.request()));
-        let mut resumable = None;
-        if search.served.pool.resumes {
-            resumable = Resumable::of(&search, &self.pipeline.gateway, &self.settings.config.limits);
-        }
+        let mut resumable = self.resumable(&search);
         let answer = loop {
             let rewriter = resumable.as_mut().map(|resumable| &mut resumable.rewriter);
-            match self.try_once(downstream, &mut search, &mut retries, rewriter).await {
+            let mut tried = self.try_once(downstream, &mut search, &mut retries, rewriter).await;
+            if let Some(setback) = retries.setback.take() {
+                match Box::pin(self.fall_back(&search, setback)).await {
+                    Ok(Some(next)) => {
+                        search = next;
+                        retries.leave_pool();
+                        resumable = self.resumable(&search);
+                        continue;
+                    }
+                    Ok(None) => {}
+                    Err(refusal) => tried = Err(refusal.into()),
+                }
+            }
+            match tried {
                 Ok(Some(answer)) => break answer,
                 Ok(None) => {}
                 Err(Stop::Refused(refusal)) if self.keep_alive.has_committed => {
@@ -139,11 +123,17 @@ impl Exchange {
         };
         // The client is about to get a token, after which there is no retry. So the body can go.
         drop((search, retries));
+        self.itinerary = None;
         if self.keep_alive.has_committed && !(answer.reply.is_event_stream && answer.reply.status.is_success()) {
             return Err(Box::pin(end_with_reply(downstream, answer)).await.into());
         }
         let resumable = resumable.filter(|resumable| resumable.follows(&answer));
-        self.relay(downstream, answer, resumable, kind, is_stored).await
+        self.relay(downstream, answer, resumable, is_stored).await
+    }
+
+    fn resumable(&self, search: &Search) -> Option<Box<Resumable>> {
+        let limits = &self.settings.config.limits;
+        search.served.pool.resumes.then(|| Resumable::of(search, &self.pipeline.gateway, limits)).flatten()
     }
 
     /// Gives the answer that the client is to get, or `None` if the search is ready for another attempt.
@@ -165,12 +155,24 @@ impl Exchange {
         };
         let placed = match retries.reserved.take() {
             Some(placement) => Ok(*placement),
-            None => self.place(downstream, search).await,
+            None if self.itinerary.is_none() => self.place(downstream, search).await,
+            None => match Box::pin(self.place_or_leave(downstream, search)).await {
+                Ok(Ok(placement)) => Ok(placement),
+                Ok(Err(setback)) => {
+                    retries.setback = Some(if retries.last.is_some() { Setback::Failed } else { setback });
+                    return Ok(None);
+                }
+                Err(stop) => Err(stop),
+            },
         };
         self.routed(&search.served);
         let placement = match (placed, retries.last.take()) {
             (Err(Stop::Refused(_)), Some(failure)) => {
                 return Box::pin(self.give_up(downstream, *failure, search, retries)).await;
+            }
+            (Err(Stop::Refused(refusal)), None) => {
+                retries.setback = Setback::of_refusal(&refusal);
+                return Err(refusal.into());
             }
             (placed, _) => placed?,
         };
@@ -180,17 +182,27 @@ impl Exchange {
         }
         self.account.placed(&placement);
 
-        let config = &self.settings.config;
+        let rules = &search.served.rules;
         if search.routing.attempt == 1 {
-            search.served.retries.earn(config.retries.budget);
+            search.served.retries.earn(rules.retries.budget);
         }
-        let timeout = if search.request().stream { config.timeouts.first_byte } else { config.timeouts.whole_answer };
+        let timeout = if search.request().stream { rules.timeouts.first_byte } else { rules.timeouts.whole_answer };
         let dispatch = {
             let worker = &placement.main.target().worker;
             let edited = rewriter.map(|rewriter| resume::address(search, worker, rewriter)).transpose()?.flatten();
-            Dispatch::new(downstream.head(), &self.client, edited.as_ref().unwrap_or(search), placement)?
+            let sender = Sender {
+                head: downstream.head(),
+                client: &self.client,
+                handling: &self.handling,
+                summary: &self.account.summary,
+            };
+            Dispatch::new(&sender, edited.as_ref().unwrap_or(search), placement)?
         };
         let watchdog = dispatch.watchdog(timeout.as_seconds());
+        if !search.request().stream {
+            self.account.progress =
+                Progress::Unseen { since: watchdog.sent, max_tokens: search.request().max_tokens() };
+        }
         let outcome = {
             let mut sending = pin!(dispatch.send(&watchdog.prefilled));
             tokio::select! {
@@ -202,16 +214,19 @@ impl Exchange {
                         tokio::select! {
                             biased;
                             sent = sending => sent.map_err(Alarm::Failed),
-                            alarm = watchdog.watch(gateway, search, retries.may_move(search, config)) => Err(alarm),
+                            alarm = watchdog.watch(gateway, search, retries.may_move(search)) => Err(alarm),
                         }
                     };
                     Box::pin(self.keep_alive.during(downstream, &self.client, watched)).await?
                 }
             }
         };
+        if !search.request().stream {
+            self.account.progress = Progress::None;
+        }
         match outcome {
             Ok(answer) => {
-                retries.succeeded(&config.health);
+                retries.succeeded();
                 quarantine.acquit(search.request());
                 Ok(Some(Answer { deadline: Some(watchdog.deadline), ..answer }))
             }
@@ -240,13 +255,14 @@ impl Exchange {
         let is_suspect = retries.has_seen_a_crash || retries.strikes.is_some();
         // The client is not watched here, since a request that crashes workers must be found out even if it has left.
         retries.note(self.pipeline.quarantine.investigate(&failure, search, sent, is_suspect).await)?;
-        match retries.retry(failure, search, &self.settings.config) {
+        match retries.retry(failure, search) {
             Ok(()) => Ok(None),
             Err(failure) => self.give_up(downstream, *failure, search, retries).await,
         }
     }
 
     /// Gives the last failure to pass on, unless the request is to wait for its workers to come back.
+    /// If a fallback can take it, `retries` says so.
     async fn give_up(
         &mut self,
         downstream: &mut impl Downstream,
@@ -254,8 +270,10 @@ impl Exchange {
         search: &mut Search,
         retries: &mut Retries,
     ) -> Result<Option<Answer>, Stop> {
-        if matches!(failure.fault(), Fault::Worker | Fault::Unproven)
-            && let Some(lost) = retries.take_lost(&self.settings.config)
+        retries.setback = Setback::of_failure(&failure).filter(|setback| self.can_fall_back(search, *setback));
+        if retries.setback.is_none()
+            && matches!(failure.fault(), Fault::Worker | Fault::Unproven)
+            && let Some(lost) = retries.take_lost(search)
         {
             let verdict = outage::calls_for_a_new_search(&self.pipeline.gateway, search, &lost, retries.takes_survivor);
             if self.keep_alive.during(downstream, &self.client, verdict).await? {
@@ -282,17 +300,52 @@ impl Exchange {
         Ok(waited??)
     }
 
+    /// Does what `place` does, unless the request has a reason to leave for the next place of its itinerary.
+    async fn place_or_leave(
+        &mut self,
+        downstream: &mut impl Downstream,
+        search: &mut Search,
+    ) -> Result<Result<Placement, Setback>, Stop> {
+        let gateway = &self.pipeline.gateway;
+        let itinerary = self.itinerary.as_ref().expect("the caller has looked");
+        if let Some(setback) = itinerary.obstacle(&gateway.snapshot.load(), search.request()) {
+            return Ok(Err(setback));
+        }
+        if let Some(outcome) = search.submit(gateway) {
+            return Ok(Ok(outcome?));
+        }
+        let since = clock::now();
+        let request = search.request().clone();
+        let wait = async {
+            tokio::select! {
+                biased;
+                outcome = search.wait(gateway) => outcome.map(Ok),
+                setback = itinerary.impatience(gateway, &request) => Ok(Err(setback)),
+            }
+        };
+        let waited = self.keep_alive.during(downstream, &self.client, wait).await;
+        self.account.summary.queued += clock::now() - since;
+        Ok(waited??)
+    }
+
     async fn relay(
         &mut self,
         downstream: &mut impl Downstream,
         answer: Answer,
         resumable: Option<Box<Resumable>>,
-        kind: Kind,
         is_stored: bool,
     ) -> Result<(), Stop> {
         let started = self.account.summary.started;
-        let mut pump =
-            ResponsePump::new(answer, resumable, kind, started, self.timeouts(), self.account.metrics.as_ref());
+        // A worker's error is only passed on, and counts for nothing.
+        let is_counted = answer.lease.is_some();
+        let mut pump = ResponsePump::new(
+            answer,
+            resumable,
+            self.account.kind,
+            started,
+            self.timeouts(),
+            self.account.metrics.as_ref(),
+        );
         let mut head = pump.answer.reply.head.take().expect("an answer is relayed once");
         if !self.keep_alive.has_committed {
             self.stamp(&mut head);
@@ -302,10 +355,16 @@ impl Exchange {
             let outcome;
             (pump, outcome) = downstream.run(pump).await?;
             let outcome = outcome.map(|chunk| self.take_note(&mut pump, chunk, is_stored));
+            if is_counted {
+                self.account.progress = pump.progress();
+            }
             self.account.summary.first_token = pump.first_token.map(|at| at - started);
             self.account.summary.chunks = pump.chunks;
             match outcome {
-                Ok(chunk) if pump.is_over() => return downstream.finish(chunk).await,
+                Ok(chunk) if pump.is_over() => {
+                    self.settle();
+                    return downstream.finish(chunk).await;
+                }
                 Ok(chunk) if chunk.is_empty() => {}
                 Ok(chunk) => downstream.write(chunk).await?,
                 Err(Interruption::Failed(failure)) => {
@@ -313,8 +372,10 @@ impl Exchange {
                     match Box::pin(self.move_stream(downstream, &mut pump, Some(&failure))).await? {
                         Moved::Elsewhere => continue,
                         Moved::Concluded(ending) => {
-                            self.account.summary.usage = pump.complete();
-                            self.release();
+                            let ending = pump.accept(ending);
+                            pump.complete();
+                            self.account.progress = pump.progress();
+                            self.settle();
                             return downstream.finish(ending).await;
                         }
                         Moved::Nowhere => {}
@@ -332,7 +393,7 @@ impl Exchange {
         }
     }
 
-    /// Acts on a chunk before the client sees it, so that its next request finds the id known, or this request gone.
+    /// Acts on a chunk before the client sees it, so that its next request finds the id known.
     fn take_note(&mut self, pump: &mut ResponsePump, chunk: Bytes, is_stored: bool) -> Bytes {
         let summary = &mut self.account.summary;
         if let Some(id) = pump.inspector.id.take().filter(|_| is_stored) {
@@ -350,13 +411,12 @@ impl Exchange {
                 && error.status().is_some_and(|status| status.is_server_error())
             {
                 let detail = "it reported an error within its stream";
-                record_failure(fleet, &pump.answer.target, &self.settings.config.health, detail);
+                record_failure(fleet, &pump.answer.target, self.health(), detail);
             }
         }
         let chunk = pump.accept(chunk);
         if pump.is_over() {
-            summary.usage = pump.complete();
-            self.release();
+            pump.complete();
         }
         chunk
     }
@@ -364,7 +424,7 @@ impl Exchange {
     /// Holds a failure against whoever is at fault, and gives the gateway's words for it.
     pub(super) fn fail(&self, failure: &Failure) -> Refusal {
         if let Some(fleet) = &self.account.fleet {
-            failure.record(fleet, &self.settings.config.health);
+            failure.record(fleet, self.health());
         }
         failure.cause.refusal()
     }
@@ -382,12 +442,25 @@ impl Exchange {
     /// Hands the summary to the metrics, the access log and the rest.
     pub fn end(&mut self) {
         self.demand = None;
-        self.release();
+        self.displaced_demand = None;
+        self.settle();
         self.account.close(self.client.request_id.as_bytes(), &self.pipeline.gateway);
     }
 
+    /// Counts the request's usage against its tenant. This comes before the client sees the end, so that its next
+    /// request finds this one gone.
+    fn settle(&mut self) {
+        self.account.count_usage();
+        self.release();
+    }
+
+    /// The pool's, once the request has one.
     pub fn timeouts(&self) -> &Timeouts {
-        &self.settings.config.timeouts
+        self.account.rules.as_ref().map_or(&self.settings.config.timeouts, |rules| &rules.timeouts)
+    }
+
+    pub(super) fn health(&self) -> &Health {
+        self.account.rules.as_ref().map_or(&self.settings.config.health, |rules| &rules.health)
     }
 
     /// Whether the request goes into an access log or a span, which name the client's address.

@@ -4,7 +4,7 @@ use http::StatusCode;
 
 use super::sink::Stop;
 use crate::clock;
-use crate::config::Health;
+use crate::config::{Engine, Health};
 use crate::engine::reply::{says_aborted, says_too_long};
 use crate::error::Refusal;
 use crate::fleet::{Fleet, Lease, Target};
@@ -62,24 +62,37 @@ impl Failure {
     }
 
     pub fn fault(&self) -> Fault {
-        let (status, text) = match &self.cause {
+        let status = match &self.cause {
             Cause::Local(_) => return Fault::Gateway,
             Cause::Unreached(_) | Cause::Broken(_) | Cause::Silent(_) => return Fault::Worker,
-            Cause::Answered(status, reply) => (*status, reply.peeked()),
-            Cause::Reported(refusal) => (refusal.status, refusal.message.as_bytes()),
+            Cause::Answered(status, _) | Cause::Reported(Refusal { status, .. }) => *status,
         };
-        if status == StatusCode::BAD_REQUEST
-            && let [Target { worker, .. }] = &self.targets[..]
+        if let [Target { worker, .. }] = &self.targets[..]
             && let Some(context) = worker.context_tokens
-            && says_too_long(worker.engine, text)
+            && self.is_too_long()
         {
             return Fault::TooLong(context);
         }
         // A retry would undo a trainer's abort.
-        if self.targets.iter().any(|target| says_aborted(target.worker.engine, text)) {
-            return Fault::Client;
-        }
-        Fault::of(status)
+        if self.is_aborted() { Fault::Client } else { Fault::of(status) }
+    }
+
+    pub fn is_too_long(&self) -> bool {
+        self.cause.status() == Some(StatusCode::BAD_REQUEST) && self.says(says_too_long)
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.says(says_aborted)
+    }
+
+    /// Whether the worker's own words are those that its engine has for something.
+    fn says(&self, are_the_words: fn(Engine, &[u8]) -> bool) -> bool {
+        let text = match &self.cause {
+            Cause::Answered(_, reply) => reply.peeked(),
+            Cause::Reported(refusal) => refusal.message.as_bytes(),
+            Cause::Local(_) | Cause::Unreached(_) | Cause::Broken(_) | Cause::Silent(_) => return false,
+        };
+        self.targets.iter().any(|target| are_the_words(target.worker.engine, text))
     }
 
     /// Records what is known at once. What depends on the next attempt is left to `Retries`.

@@ -7,7 +7,8 @@ use super::downstream::Downstream;
 use super::exchange::Exchange;
 use super::failure::{Cause, Failure, Fault, record_failure, record_refusal};
 use super::passthrough::Passthrough;
-use super::route::{self, Search};
+use super::route::check_pool;
+use super::search::{self, Search};
 use super::sink::Stop;
 use super::{body, prepare};
 use crate::clock;
@@ -19,7 +20,8 @@ impl Exchange {
     pub async fn place_unread(&mut self, downstream: &mut impl Downstream, pool: &str) -> Result<Passthrough, Stop> {
         let headers = downstream.head().headers.clone();
         let request = prepare::parse(&PASSTHROUGH, headers, Bytes::new(), &self.client, &self.settings).await?;
-        let served = route::pool_for(&self.pipeline.gateway, &request, Some(pool), &[])?;
+        let served = search::pool_for(&self.pipeline.gateway, &request, Some(pool), &[])?;
+        check_pool(self.client.tenant.as_deref(), &served)?;
         self.routed(&served);
         let mut search = Search::new(served, request.into(), Some(pool.into()));
         let placement = self.place(downstream, &mut search).await?;
@@ -45,7 +47,7 @@ impl Exchange {
         if Fault::of(head.status) == Fault::Unproven {
             // An upload cannot be tried elsewhere to see whose fault it is.
             let detail = "it answered with a server error";
-            record_failure(lease.fleet(), lease.target(), &self.settings.config.health, detail);
+            record_failure(lease.fleet(), lease.target(), self.health(), detail);
         } else if head.status.is_client_error() {
             record_refusal(passthrough.lease, head.status);
         } else {

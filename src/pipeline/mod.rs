@@ -1,33 +1,39 @@
-//! A request's life, which `exchange` tells from top to bottom. Nothing here knows how the client is connected.
+//! A request's life, as the stages of an `exchange`. Nothing here knows how the client is connected.
 //!
 //! | stage | files |
 //! |---|---|
-//! | admit | `admit`, `client` |
-//! | prepare | `body`, `encoding`, `prepare` |
-//! | route | `route`, `stored` |
-//! | attempt, up to the first token | `dispatch`, `linger`, `preamble`, `watchdog`, `keep_alive` |
+//! | admit | `admit`, `client`, `edge` |
+//! | prepare | `body`, `encoding`, `prepare`, `hook` |
+//! | route | `route`, `conversation`, `itinerary`, `stored` |
+//! | attempt, up to the first token | `search`, `dispatch`, `hosted`, `linger`, `preamble`, `watchdog`, `keep_alive` |
 //! | attempt, if that fails | `failure`, `retry`, `outage`, `quarantine`, `redact` |
-//! | attempt, from the first token | `answer`, `pump`, `inspector` |
+//! | attempt, from the first token | `answer`, `pump`, `inspector`, `editor`, `meter` |
 //! | attempt, if a stream breaks | `resume` |
-//! | respond | `respond`, `headers`, `account` |
+//! | respond | `own_answer`, `respond`, `headers`, `account` |
+//! | all of them, for a body that is not read | `forward`, `passthrough` |
 
 mod account;
 mod admit;
 mod answer;
 mod body;
 mod client;
+mod conversation;
 mod dispatch;
 mod downstream;
 mod edge;
+mod editor;
 mod encoding;
 mod exchange;
 mod failure;
 mod forward;
 mod headers;
 mod hook;
+mod hosted;
 mod inspector;
+mod itinerary;
 mod keep_alive;
 mod linger;
+mod meter;
 mod outage;
 mod own_answer;
 mod passthrough;
@@ -40,6 +46,7 @@ mod respond;
 mod resume;
 mod retry;
 mod route;
+mod search;
 mod sink;
 mod stored;
 #[cfg(test)]
@@ -52,11 +59,14 @@ pub use admit::Purpose;
 pub use body::{BodyBuffer, buffered_bytes, check_size, too_slow};
 pub use client::{Client, bearer};
 pub use downstream::{Downstream, Pumped};
+pub use editor::Editor;
 pub use exchange::{Exchange, Pipeline};
 pub use failure::Cause;
 pub use inspector::ResponseInspector;
+pub use meter::Meter;
 pub use passthrough::Passthrough;
 pub use pump::ResponsePump;
 pub use resume::{Break, Rewriter};
+pub use route::preview;
 pub use sink::{BodySink, Stop};
 pub use stored::STORED_RESPONSES;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::route::Search;
+use super::search::Search;
 use super::vitals::Vitals;
 use crate::clock::{self, Seconds};
 use crate::control::Gateway;

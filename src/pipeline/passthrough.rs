@@ -10,7 +10,7 @@ use pingora::upstreams::peer::HttpPeer;
 
 use super::client::Client;
 use super::headers;
-use super::route::Search;
+use super::search::Search;
 use crate::clock;
 use crate::config::Timeouts;
 use crate::engine::plan::Leg;

@@ -6,20 +6,25 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
+use super::account::Progress;
 use super::answer::Answer;
+use super::editor::Editor;
 use super::failure::{Cause, Failure, Fault, Interruption};
 use super::inspector::ResponseInspector;
 use super::redact::Redactor;
-use super::resume::{Resumable, Rewriter, Sighting};
+use super::resume::{Resumable, Sighting};
 use super::sink::{BodySink, COMMENT, Stop};
 use crate::clock::{self, Seconds};
 use crate::config::Timeouts;
 use crate::observe::{PoolMetrics, Usage};
-use crate::request::Kind;
+use crate::request::{BYTES_PER_TOKEN, Kind};
 use crate::upstream::Reply;
 
 /// How long prefill's reply may trail the answer. Letting it end keeps its connection.
 const PREFILL_LINGER: Duration = Duration::from_secs(5);
+
+/// A line that is longer than this is passed on unedited, so that it cannot fill the memory.
+const MAX_LINE: usize = 64 << 20;
 
 /// A pump borrows nothing from its request, so that it can run as a task.
 pub struct ResponsePump {
@@ -27,9 +32,13 @@ pub struct ResponsePump {
     /// What the client gets of a resumable stream, and so what the inspector sees, has been through its rewriter.
     pub(super) resumable: Option<Box<Resumable>>,
     pub(super) inspector: ResponseInspector,
+    editor: Option<Box<Editor>>,
     /// When a stream's first token came, and the chunks that had tokens.
     pub(super) first_token: Option<Seconds>,
     pub(super) chunks: u32,
+    /// The size of the answer so far.
+    bytes: usize,
+    is_complete: bool,
     /// When the last token came, or at first the request.
     latest: Seconds,
     /// When to give up on the next.
@@ -47,13 +56,14 @@ pub struct ResponsePump {
 
 impl ResponsePump {
     pub(super) fn new(
-        answer: Answer,
+        mut answer: Answer,
         resumable: Option<Box<Resumable>>,
         kind: Kind,
         started: Seconds,
         timeouts: &Timeouts,
         metrics: Option<&Arc<PoolMetrics>>,
     ) -> Box<Self> {
+        let editor = answer.editor.take();
         let reply = &answer.reply;
         let now = clock::now();
         let idle = timeouts.idle.as_seconds();
@@ -70,6 +80,9 @@ impl ResponsePump {
             keep_alive: reply.is_event_stream.then(|| timeouts.keep_alive.as_seconds()),
             answer,
             resumable,
+            editor,
+            bytes: 0,
+            is_complete: false,
             first_token: None,
             chunks: 0,
             latest: started,
@@ -171,10 +184,12 @@ impl ResponsePump {
             self.first_token.get_or_insert(now);
             self.chunks += 1;
         }
-        if self.answer.logprobs.is_none() && self.redactor.is_none() {
+        self.bytes += chunk.len();
+        let has_editor = self.editor.is_some() && self.answer.reply.is_event_stream;
+        if !has_editor && self.answer.logprobs.is_none() && self.redactor.is_none() {
             return chunk;
         }
-        self.edit_lines(&chunk)
+        self.edit_lines(chunk)
     }
 
     /// Takes what the gateway added to the request out of the rest of the stream.
@@ -184,15 +199,29 @@ impl ResponsePump {
         }
     }
 
-    fn edit_lines(&mut self, chunk: &[u8]) -> Bytes {
-        self.partial_line.extend_from_slice(chunk);
-        let unfinished = match memchr::memrchr(b'\n', chunk) {
-            _ if self.is_over() => 0,
+    /// The lines that `chunk` completes.
+    fn whole_lines(&mut self, chunk: Bytes) -> Bytes {
+        let unfinished = match memchr::memrchr(b'\n', &chunk) {
+            _ if self.is_over() || self.partial_line.len() > MAX_LINE => 0,
             Some(line_end) => chunk.len() - line_end - 1,
-            None => return Bytes::new(),
+            None => chunk.len() + self.partial_line.len(),
         };
+        if unfinished == 0 && self.partial_line.is_empty() {
+            return chunk;
+        }
+        self.partial_line.extend_from_slice(&chunk);
+        if unfinished == self.partial_line.len() {
+            return Bytes::new();
+        }
         let rest = self.partial_line.split_off(self.partial_line.len() - unfinished);
-        let mut lines = Bytes::from(std::mem::replace(&mut self.partial_line, rest));
+        std::mem::replace(&mut self.partial_line, rest).into()
+    }
+
+    fn edit_lines(&mut self, chunk: Bytes) -> Bytes {
+        let mut lines = self.whole_lines(chunk);
+        if let Some(editor) = &mut self.editor {
+            lines = editor.lines(&lines);
+        }
         if let Some(logprobs) = &self.answer.logprobs {
             lines = logprobs.merge(&lines, true);
         }
@@ -202,11 +231,30 @@ impl ResponsePump {
         lines
     }
 
+    /// The counts that the workers have reported so far.
+    fn usage(&self) -> Usage {
+        let rewritten = self.resumable.as_ref().map(|resumable| resumable.rewriter.usage());
+        let read = || self.editor.as_ref().map_or_else(|| self.inspector.usage(), |editor| editor.meter.usage());
+        rewritten.filter(|usage| usage.output.is_some()).unwrap_or_else(read)
+    }
+
+    /// How far the answer has got.
+    pub(super) fn progress(&self) -> Progress {
+        let reported = self.usage();
+        let uncounted_output = match &self.editor {
+            _ if !self.answer.reply.is_event_stream => (self.bytes / BYTES_PER_TOKEN) as u64,
+            Some(editor) if self.resumable.is_none() || reported.output.is_none() => editor.meter.uncounted_events,
+            _ if reported.output.is_none() => self.chunks.into(),
+            _ => 0,
+        };
+        Progress::Answered { reported, uncounted_output, is_whole: self.is_complete }
+    }
+
     /// Gives the load back for an answer that is whole.
-    pub(super) fn complete(&mut self) -> Usage {
+    pub(super) fn complete(&mut self) {
+        self.is_complete = self.answer.lease.is_some();
         let rewriter = self.resumable.as_ref().map(|resumable| &resumable.rewriter);
-        let counted = rewriter.map(Rewriter::usage).filter(|usage| usage.output.is_some());
-        let usage = counted.unwrap_or_else(|| self.inspector.usage());
+        let usage = self.usage();
         // A worker that has continued an answer had another prompt, and generated only the rest.
         let own = match rewriter.filter(|rewriter| rewriter.has_prefix()) {
             Some(rewriter) => Usage { output: Some(rewriter.leg_tokens()), ..Usage::default() },
@@ -222,7 +270,6 @@ impl ResponsePump {
         if let Some(prefill) = self.answer.prefill.take() {
             tokio::spawn(tokio::time::timeout(PREFILL_LINGER, prefill));
         }
-        usage
     }
 
     /// A worker's error that breaks off is not held against it once more.

@@ -17,7 +17,7 @@ use tokio::sync::OwnedMutexGuard;
 use twox_hash::XxHash3_64;
 
 use super::failure::{Cause, Failure};
-use super::route::Search;
+use super::search::Search;
 use super::vitals::Vitals;
 use crate::clock::{self, Seconds};
 use crate::error::Refusal;

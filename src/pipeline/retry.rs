@@ -6,10 +6,10 @@ use std::time::SystemTime;
 use http::header::RETRY_AFTER;
 
 use super::failure::{Cause, Failure, Fault, record_failure};
+use super::itinerary::Setback;
 use super::quarantine::{Finding, Strikes};
-use super::route::Search;
+use super::search::Search;
 use crate::clock::{self, Seconds};
-use crate::config::{Config, Health};
 use crate::control::ServedPool;
 use crate::error::Refusal;
 use crate::fleet::Target;
@@ -29,6 +29,8 @@ pub struct Retries {
     /// Set if the request may have crashed a worker.
     pub strikes: Option<Strikes>,
     pub has_seen_a_crash: bool,
+    /// Set if the request is to leave its pool for a fallback.
+    pub setback: Option<Setback>,
     /// The targets that may have died under the request, unless it has already waited for them.
     lost: Vec<Target>,
     has_waited: bool,
@@ -58,8 +60,13 @@ impl Retries {
         Self { last, lost: lost.to_vec(), takes_survivor: true, ..Self::default() }
     }
 
+    /// Starts over in another pool. A success there still shows the failures here to have been the workers' own.
+    pub fn leave_pool(&mut self) {
+        *self = Self { strikes: self.strikes.take(), pending: std::mem::take(&mut self.pending), ..Self::default() };
+    }
+
     /// Readies `search` for another attempt, or gives the failure back if it is final.
-    pub fn retry(&mut self, failure: Box<Failure>, search: &mut Search, config: &Config) -> Result<(), Box<Failure>> {
+    pub fn retry(&mut self, failure: Box<Failure>, search: &mut Search) -> Result<(), Box<Failure>> {
         let fault = failure.fault();
         let is_unreached = matches!(failure.cause, Cause::Unreached(_));
         for target in &failure.targets {
@@ -78,7 +85,7 @@ impl Retries {
             self.pending.push((search.served.clone(), target.clone(), penalty));
         }
         // The budget is for retries that may add work to a fleet in trouble. A request that was turned away made none.
-        let is_retried = search.routing.attempt < config.retries.attempts.get()
+        let is_retried = search.has_attempts_left()
             && match fault {
                 Fault::Gateway | Fault::Client => false,
                 Fault::TooLong(context) => {
@@ -108,14 +115,14 @@ impl Retries {
     }
 
     /// The targets whose return a request with nowhere else to go may wait for. It may do so once.
-    pub fn take_lost(&mut self, config: &Config) -> Option<Vec<Target>> {
-        let may_wait = !self.lost.is_empty() && config.retries.attempts.get() > 1;
+    pub fn take_lost(&mut self, search: &Search) -> Option<Vec<Target>> {
+        let may_wait = !self.lost.is_empty() && search.served.rules.retries.attempts.get() > 1;
         (may_wait && !std::mem::replace(&mut self.has_waited, true)).then(|| std::mem::take(&mut self.lost))
     }
 
     /// Whether an attempt that stalls may be placed elsewhere.
-    pub fn may_move(&self, search: &Search, config: &Config) -> bool {
-        !self.has_moved && self.strikes.is_none() && search.routing.attempt < config.retries.attempts.get()
+    pub fn may_move(&self, search: &Search) -> bool {
+        !self.has_moved && self.strikes.is_none() && search.has_attempts_left()
     }
 
     pub fn moved(&mut self, placement: Placement) {
@@ -124,11 +131,13 @@ impl Retries {
     }
 
     /// Another target has answered, so the request was not at fault.
-    pub fn succeeded(&mut self, rules: &Health) {
+    pub fn succeeded(&mut self) {
         for (served, target, penalty) in self.pending.drain(..) {
             let fleet = &served.pool.state.fleet;
             match penalty {
-                Penalty::Failure => record_failure(fleet, &target, rules, "it answered with a server error"),
+                Penalty::Failure => {
+                    record_failure(fleet, &target, &served.rules.health, "it answered with a server error");
+                }
                 Penalty::RestUntil(until) => {
                     served.pool.targets_of(target.worker.url()).iter().for_each(|rank| fleet.rest(rank, until));
                 }

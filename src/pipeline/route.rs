@@ -1,87 +1,206 @@
-//! From a model's name to a pool, and from that pool to a target for each leg.
+//! From the name that a client has asked for to a pool, and on to another pool if that one cannot serve.
 
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
+use http::StatusCode;
+use pingora::http::RequestHeader;
 
-use crate::clock;
-use crate::control::{Gateway, ServedPool};
-use crate::error::Refusal;
-use crate::policy::RoutingRequest;
-use crate::request::Request;
-use crate::scheduler::Outcome;
+use super::conversation;
+use super::exchange::Exchange;
+use super::itinerary::{Itinerary, Setback};
+use super::search::{self, Search};
+use super::stored::{self, Holder, STORED_RESPONSES};
+use crate::control::{PublicModel, ServedPool, Snapshot, Tenant};
+use crate::engine::plan;
+use crate::error::{Refusal, excerpt};
+use crate::request::route::stored_response_id;
+use crate::request::{Kind, Request};
 
-/// A request in search of a worker. It holds the body, so it ends with the last moment at which a retry could need it.
-#[derive(Clone)]
-pub struct Search {
-    pub routing: RoutingRequest,
-    /// The pool that it is being put to.
-    pub served: Arc<ServedPool>,
-    /// The pool that it must go to, whatever its model.
-    bound: Option<Arc<str>>,
-}
-
-/// The one step between a name and a pool. It is taken anew for each retry and after each wait, so fallbacks
-/// belong here.
-pub fn pool_for(
-    gateway: &Gateway,
-    request: &Request,
-    bound: Option<&str>,
-    tried: &[u64],
-) -> Result<Arc<ServedPool>, Refusal> {
-    let snapshot = gateway.snapshot.load();
-    match bound {
-        Some(name) => snapshot.pool(name).ok_or_else(|| Refusal::unavailable("no_worker", "Its pool is gone.")),
-        None => snapshot.untried_pool_for(request.model.as_deref(), tried),
-    }
-    .cloned()
-}
-
-impl Search {
-    pub fn new(served: Arc<ServedPool>, request: Arc<Request>, bound: Option<Arc<str>>) -> Self {
-        Self { routing: served.pool.routing(request, clock::now()), served, bound }
-    }
-
-    pub fn request(&self) -> &Arc<Request> {
-        &self.routing.request
-    }
-
-    /// Decides at once if it can. `None` means that the request must `wait`.
-    pub fn submit(&mut self, gateway: &Gateway) -> Option<Outcome> {
-        if self.routing.attempt > 1
-            && let Err(refusal) = self.reroute(gateway)
-        {
-            return Some(Err(refusal));
+impl Exchange {
+    /// Finds the request's pool, and refuses what no worker there could be sent.
+    pub async fn route(&mut self, head: &RequestHeader, mut request: Arc<Request>) -> Result<Search, Refusal> {
+        let gateway = &self.pipeline.gateway;
+        let (public, is_unknown) = {
+            let snapshot = gateway.snapshot.load();
+            let name = request.model.as_deref();
+            self.account.name_model(&snapshot, name);
+            let public = name.and_then(|name| snapshot.public(name)).cloned();
+            let is_unknown = public.is_none() && !self.account.summary.is_model_listed;
+            (public, name.filter(|name| is_unknown && snapshot.is_unknown(name)))
+        };
+        check_model(self.client.tenant.as_deref(), &request)?;
+        if let Some(model) = is_unknown {
+            Box::pin(gateway.look_for_model(model)).await;
+            self.account.name_model(&gateway.snapshot.load(), Some(model));
         }
-        self.served.pool.submit(&self.routing, clock::now())
-    }
 
-    /// Waits in the pool's queue. Dropping the future gives the place up.
-    pub async fn wait(&mut self, gateway: &Gateway) -> Outcome {
-        loop {
-            let (deliver, delivery) = oneshot::channel();
-            let deliver = Box::new(|outcome| _ = deliver.send(outcome));
-            let _ticket = self.served.pool.wait(self.routing.clone(), clock::now(), deliver);
-            let delivered = delivery.await;
-            // A reload may have moved the model to another pool meanwhile.
-            let former = self.served.clone();
-            self.reroute(gateway)?;
-            if let Ok(outcome) = delivered
-                && self.served.pool.state.is(&former.pool.state)
-            {
-                return outcome;
+        let fetches = stored_response_id(&head.method, head.uri.path());
+        let follows = request.string("previous_response_id").filter(|_| request.route.kind == Kind::Responses);
+        let holder = match follows.as_deref().or(fetches) {
+            Some(id) => Box::pin(STORED_RESPONSES.holder_of(id, &request, &self.client, gateway)).await?,
+            None => None,
+        };
+        let mut bound = holder.as_ref().map(|holder| holder.pool.clone());
+        match (&public, &holder) {
+            (Some(public), _) => {
+                let (pool, model) = self.choose_route(public, &request, holder.as_ref())?;
+                bound = Some(pool);
+                request = renamed(request, &model)?;
             }
+            (None, Some(holder)) if fetches.is_some() => self.handling.public_name = holder.public_name.clone(),
+            (None, _) => {}
         }
+        let served = search::pool_for(&self.pipeline.gateway, &request, bound.as_deref(), &[]);
+        let served = served.map_err(|refusal| fetches.map_or(refusal, stored::not_found))?;
+        if request.model.is_none() && fetches.is_none() {
+            check_pool(self.client.tenant.as_deref(), &served)?;
+        }
+        let mut search = self.enter(served, request, bound).await?;
+        if self.settings.destinations.as_ref().is_some_and(|to| to.recording.is_some()) {
+            self.account.record_prompt(search.request());
+        }
+        search.routing.worker = holder.map(|holder| holder.worker);
+        Ok(search)
     }
 
-    /// Rules out every rank of a worker, as they all sit behind one port.
-    pub fn avoid_worker(&mut self, url: &str) {
-        self.routing.tried.extend(self.served.pool.targets_of(url).iter().map(|rank| rank.id));
+    /// Gives the pool and the workers' name for a request under a public name.
+    fn choose_route(
+        &mut self,
+        public: &PublicModel,
+        request: &Request,
+        holder: Option<&Holder>,
+    ) -> Result<(Arc<str>, Arc<str>), Refusal> {
+        self.handling.public_name = Some(public.name.clone());
+        let place = match holder {
+            // Only its worker has the earlier response, whatever the weights now say.
+            Some(holder) => {
+                let in_pool = || public.destinations().filter(|place| place.pool == holder.pool);
+                let same = in_pool().find(|place| Some(&place.model) == holder.model.as_ref());
+                let place = same.or_else(|| in_pool().next()).ok_or_else(|| {
+                    Refusal::invalid("The previous response was made by a model that this name does not lead to.")
+                })?;
+                self.handling.is_fallback = public.is_fallback(place);
+                place.clone()
+            }
+            None if !public.is_split() && public.fallbacks.is_empty() => public.route(0).clone(),
+            None => {
+                let conversation = if public.is_split() { conversation::key(request) } else { 0 };
+                self.itinerary.insert(Itinerary::new(public, conversation).into()).current.clone()
+            }
+        };
+        self.account.summary.worker_model = Some(place.model.clone());
+        Ok((place.pool, place.model))
     }
 
-    /// Looks the pool up anew, in the current snapshot.
-    pub fn reroute(&mut self, gateway: &Gateway) -> Result<(), Refusal> {
-        self.served = pool_for(gateway, self.request(), self.bound.as_deref(), &self.routing.tried)?;
-        Ok(())
+    /// Starts a search in a pool.
+    async fn enter(
+        &mut self,
+        served: Arc<ServedPool>,
+        request: Arc<Request>,
+        bound: Option<Arc<str>>,
+    ) -> Result<Search, Refusal> {
+        self.routed(&served);
+        plan::validate(&request, self.client.is_trusted(), served.pool.disaggregated)?;
+        if let Some(tokenizer) = self.settings.tokenizer(&served.pool) {
+            Box::pin(tokenizer.read_aside(&request, &served.models)).await;
+        }
+        Ok(Search::new(served, request, bound))
     }
+
+    /// The search at the next place of the request's itinerary, if one can take it.
+    pub(super) async fn fall_back(&mut self, search: &Search, setback: Setback) -> Result<Option<Search>, Refusal> {
+        let Some(itinerary) = &mut self.itinerary else { return Ok(None) };
+        let Some(served) = itinerary.advance(&self.pipeline.gateway.snapshot.load(), search.request(), setback) else {
+            return Ok(None);
+        };
+        let place = itinerary.current.clone();
+        self.handling.is_fallback = itinerary.is_at_fallback;
+        self.account.fell_back(setback.label(), &place.model);
+        // The route that is short of workers must go on showing that it is wanted, or nothing would scale it up.
+        self.displaced_demand.get_or_insert_with(|| search.served.metrics.demand_token.clone());
+        if self.displaced_demand.as_ref().is_some_and(|held| Arc::ptr_eq(held, &served.metrics.demand_token)) {
+            self.displaced_demand = None;
+        }
+
+        let mut request = search::with_body(search.request(), search.request().body.text().clone())?;
+        request.model = Some(place.model.to_string());
+        // A rank names one of the route's workers.
+        request.rank = None;
+        self.enter(served, request.into(), Some(place.pool)).await.map(Some)
+    }
+
+    /// Whether a request with this setback has another place to go to.
+    pub(super) fn can_fall_back(&self, search: &Search, setback: Setback) -> bool {
+        let snapshot = self.pipeline.gateway.snapshot.load();
+        self.itinerary.as_ref().is_some_and(|it| it.next(&snapshot, search.request(), setback).is_some())
+    }
+}
+
+/// The request as it stands for the pool that `snapshot` would put it to first, with a sentence on each step there.
+pub fn preview<'a>(
+    snapshot: &'a Snapshot,
+    mut request: Request,
+    tenant: Option<&Tenant>,
+    steps: &mut Vec<String>,
+) -> Result<(&'a Arc<ServedPool>, Request), Refusal> {
+    check_model(tenant, &request)?;
+    let Some(public) = request.model.as_deref().and_then(|name| snapshot.public(name)) else {
+        return Ok((snapshot.pool_for(request.model.as_deref())?, request));
+    };
+    let mut itinerary = Itinerary::new(public, conversation::key(&request));
+    let percent = 100.0 * public.share(&itinerary.current);
+    steps.push(format!(
+        "`{}` leads to {}, as it does for {percent:.0}% of conversations.",
+        public.name, itinerary.current
+    ));
+    if let Some(setback) = itinerary.obstacle(snapshot, &request) {
+        itinerary.advance(snapshot, &request, setback);
+        let cause = if setback == Setback::TooLong { "is too short for this prompt" } else { "has no worker" };
+        steps.push(format!("That route {cause}, so the request goes to {}.", itinerary.current));
+        request.rank = None;
+    }
+    if let Some((next, _)) = itinerary.next(snapshot, &request, Setback::Failed) {
+        steps.push(format!("If it fails there before a token, it goes to {next}."));
+    }
+    if let Some((wait, (next, _))) = public.spill_after.zip(itinerary.next(snapshot, &request, Setback::Spilled)) {
+        steps.push(format!("If it is held there for {wait}, it goes to {next}."));
+    }
+    request.model = Some(itinerary.current.model.to_string());
+    Ok((snapshot.pool(&itinerary.current.pool).expect("a valid config names its own pools"), request))
+}
+
+/// The request, for workers that know its model by this name. The body is edited as it is sent.
+fn renamed(mut request: Arc<Request>, model: &str) -> Result<Arc<Request>, Refusal> {
+    if Arc::get_mut(&mut request).is_none() {
+        request = search::with_body(&request, request.body.text().clone())?.into();
+    }
+    Arc::get_mut(&mut request).expect("the only copy").model = Some(model.into());
+    Ok(request)
+}
+
+/// Refuses a model that the tenant may not use, in the same words whether or not it exists.
+fn check_model(tenant: Option<&Tenant>, request: &Request) -> Result<(), Refusal> {
+    let Some(allowed) = tenant.and_then(|tenant| tenant.models.as_ref()) else { return Ok(()) };
+    let mut named = Vec::from_iter(request.model.clone());
+    // SGLang takes an adapter's name here too.
+    if let Some(adapters) = request.body.get("lora_path") {
+        adapters.for_each_item(|adapter| named.extend(adapter.as_str().map(String::from)));
+    }
+    match named.iter().find(|name| !allowed.contains(name)) {
+        Some(name) => Err(not_allowed(format!("This key's tenant may not use the model `{}`.", excerpt(name)))),
+        None => Ok(()),
+    }
+}
+
+/// A request that names no model, or whose body is not read, may get any model of its pool.
+pub(super) fn check_pool(tenant: Option<&Tenant>, served: &ServedPool) -> Result<(), Refusal> {
+    let Some(allowed) = tenant.and_then(|tenant| tenant.models.as_ref()) else { return Ok(()) };
+    if !served.models.is_empty() && served.models.keys().all(|name| allowed.contains(name)) {
+        return Ok(());
+    }
+    Err(not_allowed("This key's tenant may use only some models, so its request must name one in a JSON body.".into()))
+}
+
+fn not_allowed(message: String) -> Refusal {
+    Refusal::new(StatusCode::FORBIDDEN, "model_not_allowed", message)
 }

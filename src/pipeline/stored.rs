@@ -46,6 +46,11 @@ pub struct Holder {
     tenant: Option<Arc<str>>,
     pub pool: Arc<str>,
     pub worker: Arc<str>,
+    /// The name that its client used, and the worker's own, if it was made under a public name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_name: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<Arc<str>>,
 }
 
 pub struct StoredResponses {
@@ -79,7 +84,13 @@ impl StoredResponses {
     /// Remembers a response that the request of this summary has made.
     pub fn remember(&self, id: &str, summary: &Summary, limits: &Limits) {
         if let (Some(pool), Some(target)) = (&summary.pool, &summary.target) {
-            let holder = Holder { tenant: summary.tenant.clone(), pool: pool.clone(), worker: target.url.clone() };
+            let holder = Holder {
+                tenant: summary.tenant.clone(),
+                pool: pool.clone(),
+                worker: target.url.clone(),
+                public_name: summary.worker_model.as_ref().and(summary.model.clone()),
+                model: summary.worker_model.clone(),
+            };
             if holder.tenant.is_some() && self.is_shared() {
                 _ = self.news.send(line(id, &holder).into());
             }
@@ -184,13 +195,16 @@ impl Table {
 /// The client's headers, and so its key, go only to the pool that the request would go to anyway. A request that names
 /// no model may be for any pool, so the others are asked too, with no more than their own keys.
 async fn ask_around(id: &str, request: &Request, client: &Client, snapshot: &Snapshot) -> Option<Holder> {
-    let own_pool = snapshot.pool_for(request.model.as_deref()).ok();
+    let public = request.model.as_deref().and_then(|name| snapshot.public(name));
+    let own_pool = snapshot.pool_for(request.model.as_deref()).ok().filter(|_| public.is_none());
     let no_headers = HeaderMap::new();
     let mut questions = Vec::new();
-    for served in &snapshot.pools {
+    for served in snapshot.own_pools() {
+        let place = public.and_then(|public| public.destinations().find(|place| place.pool == served.pool.name));
         let sent = match own_pool {
+            _ if public.zip(place).is_some_and(|(public, place)| !public.is_fallback(place)) => &request.headers,
             Some(own) if Arc::ptr_eq(own, served) => &request.headers,
-            _ if request.model.is_none() => &no_headers,
+            _ if request.model.is_none() || place.is_some() => &no_headers,
             _ => continue,
         };
         let up = served.pool.workers.iter().filter(|worker| worker.status == Status::Up);
@@ -210,7 +224,13 @@ async fn ask(served: &ServedPool, worker: &Worker, id: &str, sent: &HeaderMap, c
     headers::for_worker(sent, client, served.key.as_deref(), None, headers::appending_to(&mut question));
     let parts = [&question[..], b"\r\n"];
     let reply = tokio::time::timeout(served.dialer.timeout, worker.endpoint.send(&served.dialer, &parts)).await;
-    let holder = || Holder { tenant: None, pool: served.pool.name.clone(), worker: worker.endpoint.name.clone() };
+    let holder = || Holder {
+        tenant: None,
+        pool: served.pool.name.clone(),
+        worker: worker.endpoint.name.clone(),
+        public_name: None,
+        model: None,
+    };
     reply.ok()?.ok()?.status.is_success().then(holder)
 }
 

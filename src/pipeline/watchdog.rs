@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::failure::{Cause, Failure};
-use super::route::Search;
+use super::search::Search;
 use super::vitals::Vitals;
 use crate::clock::{self, Seconds};
 use crate::control::Gateway;

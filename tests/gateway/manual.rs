@@ -102,15 +102,15 @@ async fn every_config_and_script_is_valid() {
     let (folder, mut count) = (initialised().await, 0);
     for page in pages() {
         for (language, text) in page.blocks() {
-            let command = match language {
+            let command: &[&str] = match language {
                 "rhai" => {
                     folder.write("example.rhai", text);
-                    ["check", "example.rhai"]
+                    &["check", "example.rhai"]
                 }
                 // Cases are for the script before them.
                 "toml" if text.contains("[[case]]") => {
                     folder.write("example.test.toml", text);
-                    ["test", "example.rhai"]
+                    &["test", "example.rhai"]
                 }
                 "toml" => {
                     let mut config: toml::Table = text.parse().unwrap();
@@ -118,11 +118,11 @@ async fn every_config_and_script_is_valid() {
                     config.entry("pools").or_insert(pool.into());
                     stand_in(&mut config);
                     folder.write("conf/example.toml", config.to_string());
-                    ["check", "conf/example.toml"]
+                    &["check", "--offline", "conf/example.toml"]
                 }
                 _ => continue,
             };
-            let run = folder.run(&command).await;
+            let run = folder.run(command).await;
             assert_eq!(run.code, Some(0), "in {}:\n{text}\n{}{}", page.path.display(), run.stdout, run.stderr);
             count += 1;
         }

@@ -6,7 +6,6 @@ use crate::support::*;
 
 const TRACE: &str = "0123456789abcdef0123456789abcdef";
 const PARENT: &str = "00000000000000ab";
-const ACCESS_LOG: &str = "[telemetry]\naccess_log = 'logs/access'\n";
 
 fn traceparent(flags: &str) -> String {
     format!("00-{TRACE}-{PARENT}-{flags}")
@@ -30,12 +29,6 @@ fn spans(collector: &Engine) -> Vec<Value> {
     collector.received().iter().flat_map(|post| posted(post)).collect()
 }
 
-async fn lines(gateway: &Gateway, count: usize) -> Vec<Value> {
-    let read = || std::fs::read_to_string(gateway.folder.path("logs/access")).unwrap_or_default();
-    eventually("the access log is written", async || read().matches('\n').count() == count).await;
-    read().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
 #[tokio::test]
 async fn the_access_log_says_where_a_request_went_and_holds_no_secret() {
     let (prefill, decode) = (Engine::sglang().prefill().start().await, Engine::sglang().decode().start().await);
@@ -45,10 +38,10 @@ async fn the_access_log_says_where_a_request_went_and_holds_no_secret() {
     gateway.get("/health").send().await.ok();
     let request = gateway.post(&format!("{CHAT}?secret=1"), streamed_chat("secret prompt")).key("secret-key");
     request.header("x-request-id", r#"a"b\c"#).header("traceparent", traceparent("01")).send().await.ok();
-    lines(&gateway, 1).await;
+    gateway.access_log(1).await;
     gateway.post(CHAT, chat("hi")).key("secret-guess").send().await.refused(401, "not valid");
 
-    let [served, refused] = lines(&gateway, 2).await.try_into().unwrap();
+    let [served, refused] = gateway.access_log(2).await.try_into().unwrap();
     let expected = json!({
         "request_id": r#"a"b\c"#, "trace_id": TRACE, "client": "127.0.0.1", "tenant": "lab", "method": "POST",
         "route": CHAT, "status": 200, "cause": null, "pool": "main", "policy": "round_robin", "attempts": 1,
@@ -72,14 +65,14 @@ async fn the_access_log_follows_a_reload_and_a_rotation_and_is_whole_at_exit() {
     gateway.logs(r#""request_id":"first""#).await;
     gateway.reconfigure(&(config + ACCESS_LOG)).await;
     gateway.post(CHAT, chat("hi")).send().await.ok();
-    lines(&gateway, 1).await;
+    gateway.access_log(1).await;
     std::fs::rename(gateway.folder.path("logs/access"), gateway.folder.path("logs/access.1")).unwrap();
     for _ in 0..3 {
         gateway.post(CHAT, chat("hi")).send().await.ok();
     }
     gateway.signal(Signal::TERM);
     assert!(gateway.exit().await.success());
-    lines(&gateway, 3).await;
+    gateway.access_log(3).await;
 }
 
 #[tokio::test]
@@ -162,7 +155,7 @@ async fn a_stream_that_outlasts_a_reload_is_logged_where_the_config_now_says() {
     let (mut call, _stream) = engine.streaming(gateway.streamed_chat()).await;
     gateway.reconfigure(&(config + ACCESS_LOG)).await;
     call.finish().await;
-    lines(&gateway, 1).await;
+    gateway.access_log(1).await;
     assert!(!gateway.folder.path("former").exists());
 }
 

@@ -19,7 +19,7 @@ pub use self::lookout::Sighting;
 pub use self::rewriter::{Break, Rewriter};
 use super::answer::Answer;
 use super::failure::Cause;
-use super::route::Search;
+use super::search::{Search, with_body};
 use crate::clock::Seconds;
 use crate::config::Limits;
 use crate::control::Gateway;
@@ -131,12 +131,6 @@ async fn feed(rewriter: &mut Rewriter, reply: &mut Reply) -> Result<(), Cause> {
         rewriter.end(shows_cuts);
     }
     Ok(())
-}
-
-fn with_body(request: &Request, body: Bytes) -> Result<Request, Refusal> {
-    let mut copy = Request::parse(request.route, request.headers.clone(), body, request.tenant.clone())?;
-    copy.tenant_salt = request.tenant_salt.clone();
-    Ok(copy)
 }
 
 fn warn_of_budget() {

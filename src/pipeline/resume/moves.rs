@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::transcript::Point;
-use super::{Break, Lookout, Moved, Resumable, Rewriter, feed, with_body};
+use super::{Break, Lookout, Moved, Resumable, Rewriter, feed};
 use crate::clock;
 use crate::engine::resume::Dialect;
 use crate::fleet::Target;
@@ -16,7 +16,7 @@ use crate::pipeline::exchange::Exchange;
 use crate::pipeline::failure::{Cause, Failure};
 use crate::pipeline::pump::ResponsePump;
 use crate::pipeline::retry::Retries;
-use crate::pipeline::route::{self, Search};
+use crate::pipeline::search::{self, Search, with_body};
 use crate::pipeline::sink::Stop;
 use crate::throttle::throttled;
 
@@ -125,7 +125,7 @@ impl Exchange {
         let (original, _) = resumable.kept.as_ref()?;
         let (body, rewriter) = resumable.rewriter.continued(original, point)?;
         let request = Arc::new(with_body(original, body).ok()?);
-        let served = route::pool_for(&self.pipeline.gateway, &request, Some(&resumable.pool), &[]).ok()?;
+        let served = search::pool_for(&self.pipeline.gateway, &request, Some(&resumable.pool), &[]).ok()?;
         if !served.retries.spend() {
             return None;
         }

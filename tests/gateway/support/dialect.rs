@@ -238,7 +238,7 @@ fn generate(spec: &Spec, path: &str, body: &Value, extra: Value) -> Answer {
             ("/generate", Some(size)) => return Answer::Whole((0..size).map(|item| generated(&text, item)).collect()),
             ("/generate", None) => generated(&text, 0),
             ("/v1/responses" | "/v1/messages", _) => json!({"id": id, "text": text, "usage": other_usage}),
-            _ => json!({"id": id, "choices": [{"message": {"content": text}}], "usage": usage}),
+            _ => json!({"id": id, "model": body["model"], "choices": [{"message": {"content": text}}], "usage": usage}),
         };
         return Answer::Whole(with(whole, extra));
     }
@@ -251,9 +251,15 @@ fn generate(spec: &Spec, path: &str, body: &Value, extra: Value) -> Answer {
             [json!({"response": {"id": id}})].into_iter().chain(deltas).chain([json!({"usage": other_usage})]).collect()
         }
         _ => {
-            let deltas = words.iter().map(|word| json!({"id": id, "choices": [{"delta": {"content": word}}]}));
             let wants_usage = body["stream_options"]["include_usage"] == true;
-            deltas.chain(wants_usage.then(|| json!({"id": id, "choices": [], "usage": usage}))).collect()
+            let wants_running = body["stream_options"]["continuous_usage_stats"] == true && spec.kind != Kind::Generic;
+            let event = |choices| json!({"id": id, "model": body["model"], "choices": choices});
+            let deltas = (1..).zip(&words).map(|(so_far, word)| {
+                let delta = event(json!([{"delta": {"content": word}}]));
+                let running = json!({"usage": {"prompt_tokens": 7, "completion_tokens": so_far}});
+                if wants_usage && wants_running { with(delta, running) } else { delta }
+            });
+            deltas.chain(wants_usage.then(|| with(event(json!([])), json!({"usage": usage})))).collect()
         }
     })
 }

@@ -222,6 +222,13 @@ impl Gateway {
         String::from_utf8_lossy(&fs::read(self.folder.path(LOG)).unwrap()).into()
     }
 
+    /// The lines of `ACCESS_LOG`, once there are this many.
+    pub async fn access_log(&self, count: usize) -> Vec<Value> {
+        let read = || fs::read_to_string(self.folder.path("logs/access")).unwrap_or_default();
+        eventually("the access log is written", async || read().matches('\n').count() == count).await;
+        read().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     pub async fn logs(&self, text: &str) {
         eventually(&format!("the log has `{text}`"), async || self.log().contains(text)).await;
     }

@@ -31,6 +31,7 @@ pub use server::Server;
 pub const CHAT: &str = "/v1/chat/completions";
 
 pub const RANK: &str = "x-data-parallel-rank";
+pub const ACCESS_LOG: &str = "[telemetry]\naccess_log = 'logs/access'\n";
 pub const QUICK_CHECKS: &str = "[health]\ninterval = '50ms'\n";
 /// After the first, only a failed connection sets off a check.
 pub const NO_CHECKS: &str = "[health]\ninterval = '1h'\n";
