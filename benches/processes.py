@@ -47,8 +47,8 @@ def pool(port: int) -> Any:
     return json.loads(admin("/status", port))["pools"][0]
 
 
-def wait_for(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 30
+def wait_for(condition: Callable[[], bool], patience_s: float = 30) -> None:
+    deadline = time.monotonic() + patience_s
     while time.monotonic() < deadline:
         with suppress(OSError):
             if condition():

@@ -8,6 +8,7 @@ from checks.events import EventChecks
 from checks.memory import MemoryChecks, assert_serves
 from checks.tenants import TenantChecks
 from checks.trainers import TrainerChecks
+from checks.usage import UsageChecks
 from checks.workers import WorkerChecks
 from engines import MODEL, sglang, started
 from prompts import CHAT, COMPLETIONS, SGLANG_ROUTES, request
@@ -38,6 +39,10 @@ class TestTrainers(TrainerChecks):
 
 
 class TestTenants(TenantChecks):
+    pass
+
+
+class TestUsage(UsageChecks):
     pass
 
 

@@ -8,6 +8,7 @@ from checks.events import EventChecks
 from checks.memory import MemoryChecks
 from checks.tenants import TenantChecks
 from checks.trainers import TrainerChecks
+from checks.usage import VllmUsageChecks
 from checks.workers import WorkerChecks
 from engines import started, vllm
 from harness import WORKER_HEADER
@@ -40,6 +41,10 @@ class TestTrainers(TrainerChecks):
 
 
 class TestTenants(TenantChecks):
+    pass
+
+
+class TestUsage(VllmUsageChecks):
     pass
 
 
