@@ -45,6 +45,8 @@ impl Exchange {
         mut head: Box<ResponseHeader>,
         body: Bytes,
     ) -> Result<(), Stop> {
+        // The tenant is charged what the summary will say, whichever way the request ends.
+        self.account.count_usage();
         self.release();
         self.stamp(&mut head);
         downstream.write_head(head, Some(body.len() as u64)).await?;

@@ -118,6 +118,18 @@ async fn a_request_that_no_worker_took_costs_no_tokens() {
 }
 
 #[tokio::test]
+async fn a_cancelled_stream_pays_for_the_work_done() {
+    let (engine, gateway) = limited("tokens_per_day = 10000").await;
+    let body = with(streamed_chat(&"word ".repeat(400)), json!({"max_tokens": 5000}));
+    let (call, stream) = engine.streaming(gateway.post(CHAT, body).key("ka")).await;
+    drop(stream);
+    call.closed().await;
+    gateway.settles().await;
+    let left = tokens_left(&gateway).await;
+    assert!((9400..9600).contains(&left), "{left}");
+}
+
+#[tokio::test]
 async fn what_can_never_fit_is_told_so_but_not_on_a_close_estimate() {
     let (_engine, gateway) = limited("tokens_per_minute = 1000").await;
     for request in [
