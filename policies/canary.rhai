@@ -1,8 +1,10 @@
-// Workers labelled track = "canary" get a share of the requests, and any that ask with `x-canary: true`.
+// Workers labelled track = "canary" get a share of the conversations, and any request that asks with `x-canary: true`.
+// They must serve the same model name as the others. For a new name, give weights to `routes` under `[models]`.
+import "cache_aware" as default;
+
 const SHARE = param("share", 0.05);
 
 fn pick(req, targets) {
-    let is_canary = targets.label("track") == "canary";
-    let wanted = req.header("x-canary") == "true" || chance(SHARE);
-    targets.prefer(if wanted { is_canary } else { !is_canary }).min_by(targets.inflight)
+    let share = if req.header("x-canary") == "true" { 1 } else { SHARE };
+    default::pick(req, targets.split(targets.label("track") == "canary", share))
 }

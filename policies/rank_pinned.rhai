@@ -1,4 +1,6 @@
-// A client's rank holds for both legs. With no rank, a session stays on one target. With neither, the least loaded.
+// A client's rank holds for both legs. With no rank, a session stays on one target. With neither, the default chooses.
+import "cache_aware" as default;
+
 fn pick(req, targets) {
     // The gateway itself keeps a named rank for decode. Prefill, which may have fewer ranks, is up to the script.
     if req.leg == "prefill" {
@@ -7,5 +9,5 @@ fn pick(req, targets) {
     if req.session != () {
         return targets.by_hash(req.session);
     }
-    targets.min_by(targets.inflight)
+    default::pick(req, targets)
 }

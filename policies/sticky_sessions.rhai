@@ -1,5 +1,7 @@
-// A session starts on the least loaded target and stays there, through reloads and as workers are added.
+// A session starts where the default puts it and stays there, through reloads and as workers are added.
 // It moves only when its target is down or draining, and then stays at the new one.
+import "cache_aware" as default;
+
 fn pick(req, targets) {
-    targets.sticky(req.session, targets.min_by(targets.inflight))
+    default::pick(req, targets.sticky(req.session))
 }

@@ -10,8 +10,9 @@ use super::tls;
 use crate::config::{Config, ConfigError, Files, Kubernetes, Secret};
 use crate::events::Tokenizer;
 use crate::observe::Destinations;
-use crate::policy::Policy;
+use crate::policy::{Hook, HookOutcome, Policy};
 use crate::replicas::Store;
+use crate::request::Request;
 use crate::scheduler::Pool;
 use crate::upstream::Authorities;
 
@@ -20,6 +21,7 @@ pub const ADMIN_TOKEN_VARIABLE: &str = "SHUNTER_ADMIN_TOKEN";
 pub struct Settings {
     pub config: Config,
     pub policies: BTreeMap<String, Arc<Policy>>,
+    pub hook: Option<Arc<Hook>>,
     /// By pool.
     pub worker_keys: BTreeMap<String, Arc<str>>,
     /// By pool.
@@ -45,10 +47,31 @@ impl Settings {
         self.tokenizers.get(&*pool.name).filter(|_| pool.policy.reads_prompt)
     }
 
+    /// Runs `on_request`, if there is one. `path` is the client's, where the route stands for many.
+    pub fn run_hook(&self, request: Request, path: Option<String>) -> HookOutcome {
+        self.with_hook(request, |hook, request| hook.run(request, path))
+    }
+
+    /// The same, with what the hook did in words.
+    pub fn explain_hook(&self, request: Request) -> HookOutcome {
+        self.with_hook(request, Hook::explain)
+    }
+
+    fn with_hook(&self, request: Request, run: impl FnOnce(&Hook, Request) -> HookOutcome) -> HookOutcome {
+        let Some(hook) = &self.hook else { return HookOutcome { request, result: Ok(()), steps: Vec::new() } };
+        let mut outcome = run(hook, request);
+        // A tokenizer reads only a prompt that has no hashes yet.
+        if !self.tokenizers.is_empty() {
+            outcome.request.prompt.take();
+        }
+        outcome
+    }
+
     /// Reads the keys, certificates and tokenizers that the config names.
     pub(super) fn new(
         config: Config,
         policies: BTreeMap<String, Arc<Policy>>,
+        hook: Option<Arc<Hook>>,
         needs_restart: bool,
         files: &mut Files,
         running: Option<&Self>,
@@ -87,6 +110,7 @@ impl Settings {
             cluster: cluster(&config.kubernetes, files)?,
             config,
             policies,
+            hook,
             worker_ca,
             worker_keys,
             admin_keys,

@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::hook;
 use super::settings::Settings;
 use crate::config::{Config, ConfigError, Files, Source};
 use crate::error::Diagnostic;
@@ -60,7 +61,8 @@ impl ConfigSource {
             try_out(&policy, &config, pool)?;
             policies.insert(name.clone(), policy);
         }
-        Settings::new(config, policies, needs_restart, files, running)
+        let hook = hook::load(&config, &policies, &source, files)?;
+        Settings::new(config, policies, hook, needs_restart, files, running)
             .map_err(|config_error| source.locate(config_error))
     }
 }

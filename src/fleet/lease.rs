@@ -7,6 +7,7 @@ use super::curve::Sample;
 use super::event::FleetEvent;
 use super::loads::Loads;
 use super::state::Fleet;
+use super::tenants::Charge;
 use super::worker::Target;
 use crate::clock::Seconds;
 use crate::request::Request;
@@ -28,6 +29,9 @@ pub struct Lease {
     ahead: f64,
     /// `None` until the answer begins.
     last_heard: Option<Seconds>,
+    /// What its tenant was charged when it was opened, and what is known to have been served instead.
+    charged: Charge,
+    served: Option<Charge>,
 }
 
 /// How much of the fleet's history a decision has taken into account. `None` accepts whatever has happened since.
@@ -93,9 +97,7 @@ impl Lease {
         if let Some(slot) = prefill_slot {
             loads.slots[slot].unfetched += 1;
         }
-        if let Some(tenant) = &claim.tenant {
-            *loads.by_tenant.entry(tenant.clone()).or_default() += 1;
-        }
+        let charged = claim.tenant.as_ref().map(|tenant| loads.tenants.open(tenant, claim.tokens, now));
         loads.picks += 1;
         let id = loads.picks;
         let work = f64::from(claim.work);
@@ -120,7 +122,18 @@ impl Lease {
         if let Some(footprint) = claim.footprint {
             loads.begin_turn(claim.target.slot, id, footprint, now);
         }
-        Self { claim, fleet: fleet.clone(), id, prefill_slot, is_prefill: false, sent: now, ahead, last_heard: None }
+        Self {
+            claim,
+            fleet: fleet.clone(),
+            id,
+            prefill_slot,
+            is_prefill: false,
+            sent: now,
+            ahead,
+            last_heard: None,
+            charged: charged.unwrap_or_default(),
+            served: None,
+        }
     }
 
     pub fn target(&self) -> &Target {
@@ -192,7 +205,11 @@ impl Lease {
     /// The answer is whole.
     pub fn complete(mut self, now: Seconds, output_tokens: u64) {
         self.first_token(now);
+        self.served(None, Some(output_tokens));
         let loads = &mut *self.fleet.loads.lock();
+        if !self.is_prefill {
+            loads.tenants.saw_output(self.claim.tenant.as_deref(), output_tokens as f64);
+        }
         let targets = loads.slots.len();
         let load = &mut loads.slots[self.claim.target.slot];
         if self.claim.is_own {
@@ -214,8 +231,16 @@ impl Lease {
         loads.work_clock(now);
     }
 
+    /// Notes the tokens that were really served, for its tenant's share.
+    pub fn served(&mut self, prompt_tokens: Option<u64>, output_tokens: Option<u64>) {
+        let served = self.served.get_or_insert(self.charged);
+        served.prompt = prompt_tokens.map_or(served.prompt, |tokens| tokens as f64);
+        served.output = output_tokens.map_or(served.output, |tokens| tokens as f64);
+    }
+
     /// The engine has said how much of the prompt it had cached.
     pub fn saw_usage(&mut self, prompt_tokens: u64, cached_tokens: u64) {
+        self.served(Some(prompt_tokens), None);
         if self.claim.footprint.is_some()
             && let Some(turn) = self.fleet.loads.lock().slots[self.claim.target.slot].turns.get_mut(&self.id)
         {
@@ -240,8 +265,10 @@ impl Drop for Lease {
         if let Some(slot) = self.prefill_slot {
             loads.slots[slot].unfetched -= 1;
         }
-        if let Some(count) = self.claim.tenant.as_ref().and_then(|tenant| loads.by_tenant.get_mut(tenant)) {
-            *count -= 1;
+        if let Some(tenant) = &self.claim.tenant {
+            // The prompt counts even with no answer, or a tenant could take the engines' time for nothing by leaving.
+            let output = if self.is_answered() { self.charged.output } else { 0.0 };
+            loads.tenants.close(tenant, self.charged, self.served.unwrap_or(Charge { output, ..self.charged }));
         }
         if let Some(turn) = loads.slots[self.claim.target.slot].turns.remove(&self.id) {
             loads.end_turn(self.claim.target.slot, &turn, self.is_answered());

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
 use super::health::{Health, OutlierState};
+use super::intake::Intake;
 use super::liveness::Watchdog;
 use super::pace::{Pace, PoolPace};
 use super::reported::{Mark, Reading, Reported};
@@ -43,6 +44,7 @@ pub struct Load {
     pub last_release: u64,
     pub backlog: Backlog,
     pub reported: Reported,
+    pub intake: Intake,
     pub speed: Speed,
     pub pace: Pace,
     /// What its engine reports that its cache holds.
@@ -117,6 +119,11 @@ impl Facts<'_> {
     pub fn excess_tokens(self) -> f64 {
         let model = self.model();
         self.load.backlog.excess(self.now, model).max(self.surplus_tokens()) + self.outside_backlog(model)
+    }
+
+    /// Whether its engine can run no more, and has enough waiting to fill each place that comes free.
+    pub fn is_full(self) -> bool {
+        self.load.intake.is_reached(self.load.inflight)
     }
 
     pub fn outside_tokens(self) -> f64 {

@@ -1,13 +1,11 @@
 //! The loads of one pool, by slot, and what they have in common.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
 use super::liveness::Slowest;
 use super::load::{Facts, Load};
 use super::pace::PoolPace;
 use super::sessions::Sessions;
 use super::speed::PoolSpeed;
+use super::tenants::Tenants;
 use super::worker::Target;
 use crate::clock::Seconds;
 use crate::config;
@@ -31,8 +29,7 @@ pub struct Loads {
     work_clock: f64,
     /// The work clock when the latest request arrived.
     pub last_arrival: Option<f64>,
-    /// Open requests.
-    pub by_tenant: HashMap<Arc<str>, u32>,
+    pub tenants: Tenants,
     /// How long another gateway's choice takes to be heard of.
     pub replica_lag: Seconds,
 }

@@ -7,6 +7,7 @@ use super::liveness::Liveness;
 use super::load::{Facts, Totals};
 use super::reported::{Mark, Reading, Reported};
 use super::state::Fleet;
+use super::tenants::Tenants;
 use super::worker::Target;
 use crate::clock::Seconds;
 use crate::config;
@@ -133,8 +134,13 @@ impl Fleet {
         self.loads.lock().speed.model().rate
     }
 
+    /// Reads or changes the tenants' accounts.
+    pub fn tenants<T>(&self, visit: impl FnOnce(&mut Tenants) -> T) -> T {
+        visit(&mut self.loads.lock().tenants)
+    }
+
     pub fn tenant_inflight(&self, tenant: &str) -> u32 {
-        self.loads.lock().by_tenant.get(tenant).copied().unwrap_or(0)
+        self.loads.lock().tenants.inflight(tenant)
     }
 
     /// How long to wait before taking a target, so that the replicas with an earlier turn for it are heard first.
@@ -185,6 +191,7 @@ impl Fleet {
         } else {
             load.reported = Reported::none(now);
         }
+        load.intake.update(&load.reported, loads.tenants.usual_output());
         loads.expire(target.slot, now);
         loads.look_for_stall(target, now);
         self.signal_release();

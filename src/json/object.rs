@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
+use smallvec::{SmallVec, smallvec};
 
 use super::scan::{Error, Token, walk};
 use super::text::unescape;
@@ -11,19 +13,54 @@ use super::text::unescape;
 /// Fields are found by a linear search, which this keeps short. Real requests have under a hundred.
 pub const MAX_FIELDS: usize = 4096;
 
-/// A valid JSON object and where its top-level fields lie.
+/// A valid JSON object and where its top-level fields lie. Changes are kept beside its text, which is never copied for them.
 #[derive(Default)]
 pub struct Object {
-    pub(super) text: Bytes,
-    pub(super) fields: Vec<Field>,
+    text: Bytes,
+    fields: Vec<Field>,
+    added: Vec<Added>,
+    is_changed: bool,
+    /// The text with its changes, if anything has needed that in one piece.
+    joined: OnceLock<Bytes>,
 }
 
-pub(super) struct Field {
+struct Field {
     /// With its quotes.
-    pub key: Range<usize>,
+    key: Range<usize>,
     /// The key, where the text spells it with escapes.
     unescaped: Option<Box<str>>,
-    pub value: Range<usize>,
+    value: Range<usize>,
+    is_removed: bool,
+}
+
+/// A field that was set after the scan.
+struct Added {
+    /// `,"key":value`
+    text: Vec<u8>,
+    field: Field,
+}
+
+impl Field {
+    fn new(text: &[u8], key: Range<usize>, value: Range<usize>) -> Self {
+        let name = &text[key.start + 1..key.end - 1];
+        let unescaped = name.contains(&b'\\').then(|| unescape(name).into());
+        Self { key, unescaped, value, is_removed: false }
+    }
+
+    #[inline]
+    fn name<'a>(&'a self, text: &'a [u8]) -> &'a [u8] {
+        self.unescaped.as_ref().map_or(&text[self.key.start + 1..self.key.end - 1], |name| name.as_bytes())
+    }
+}
+
+impl Added {
+    fn name(&self) -> &[u8] {
+        self.field.name(&self.text)
+    }
+
+    fn value(&self) -> Value<'_> {
+        Value(&self.text[self.field.value.clone()])
+    }
 }
 
 impl Object {
@@ -41,41 +78,98 @@ impl Object {
         children(&text, |token, span| match token {
             Token::Key => key = span,
             _ if fields.len() > MAX_FIELDS => {}
-            _ => {
-                let name = &text[key.start + 1..key.end - 1];
-                let unescaped = name.contains(&b'\\').then(|| unescape(name).into());
-                fields.push(Field { key: key.clone(), unescaped, value: span });
-            }
+            _ => fields.push(Field::new(&text, key.clone(), span)),
         })?;
         match fields.get(MAX_FIELDS) {
             Some(extra) => Err(Error::new("more than 4096 top-level fields", extra.key.start)),
-            None => Ok(Self { text, fields }),
+            None => Ok(Self { text, fields, ..Self::default() }),
         }
     }
 
+    /// The object in one piece, which takes a copy if it has been changed.
     pub fn text(&self) -> &Bytes {
+        if !self.is_changed {
+            return &self.text;
+        }
+        self.joined.get_or_init(|| self.slices(|_| false, b"").concat().into())
+    }
+
+    /// The text as it was scanned, without any changes.
+    pub fn original(&self) -> &[u8] {
         &self.text
+    }
+
+    /// The bytes that it keeps in memory. It is 0 where there is no object.
+    pub fn size(&self) -> usize {
+        self.text.len() + self.added.iter().map(|added| added.text.len()).sum::<usize>()
     }
 
     /// Like the engines, reads the last of duplicate keys and takes `null` as absent.
     #[inline]
     pub fn get(&self, key: &str) -> Option<Value<'_>> {
-        let field = self.fields.iter().rfind(|field| self.name(field) == key.as_bytes())?;
-        Some(Value(&self.text[field.value.clone()])).filter(|value| value.0 != b"null")
+        let value = match self.fields.iter().rfind(|field| field.name(&self.text) == key.as_bytes()) {
+            Some(field) if !field.is_removed => Value(&self.text[field.value.clone()]),
+            _ => self.added.iter().find(|added| added.name() == key.as_bytes())?.value(),
+        };
+        Some(value).filter(|value| value.0 != b"null")
     }
 
-    /// A field that is itself an object, or any other object within this one's text.
+    /// A field that is itself an object, or any other object within one of this one's fields.
     pub fn nested(&self, value: Value) -> Option<Self> {
-        Self::parse(self.text.slice_ref(value.0)).ok()
+        let is_in_text = self.text.as_ptr_range().contains(&value.0.as_ptr());
+        Self::parse(if is_in_text { self.text.slice_ref(value.0) } else { Bytes::copy_from_slice(value.0) }).ok()
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&[u8], Value<'_>)> {
-        self.fields.iter().map(|field| (self.name(field), Value(&self.text[field.value.clone()])))
+        let kept = self.fields.iter().filter(|field| !field.is_removed);
+        let kept = kept.map(|field| (field.name(&self.text), Value(&self.text[field.value.clone()])));
+        kept.chain(self.added.iter().map(|added| (added.name(), added.value())))
     }
 
+    /// Removes every spelling and repeat of a field.
+    pub fn remove(&mut self, key: &str) {
+        for field in &mut self.fields {
+            field.is_removed |= field.name(&self.text) == key.as_bytes();
+        }
+        self.added.retain(|added| added.name() != key.as_bytes());
+        self.is_changed = true;
+        self.joined.take();
+    }
+
+    /// Sets a field to text that is one valid JSON value, with no space around it.
+    pub fn set(&mut self, key: &str, json: &[u8]) {
+        self.remove(key);
+        let mut text = Vec::with_capacity(key.len() + json.len() + 4);
+        text.push(b',');
+        serde_json::to_writer(&mut text, key).expect("a string serialises");
+        let colon = text.len();
+        text.push(b':');
+        text.extend_from_slice(json);
+        let field = Field::new(&text, 1..colon, colon + 1..text.len());
+        self.added.push(Added { text, field });
+    }
+
+    /// The object as slices, without the fields that are `unwanted`, and with `more`, which is `,"key":value` for each.
     #[inline]
-    pub(super) fn name<'a>(&'a self, field: &'a Field) -> &'a [u8] {
-        field.unescaped.as_ref().map_or(&self.text[field.key.start + 1..field.key.end - 1], |name| name.as_bytes())
+    pub(super) fn slices<'a>(&'a self, unwanted: impl Fn(&[u8]) -> bool, more: &'a [u8]) -> SmallVec<[&'a [u8]; 8]> {
+        let text = &self.text[..];
+        let closing_brace = text.trim_ascii_end().len() - 1;
+        let start = self.fields.first().map_or(closing_brace, |field| field.key.start);
+        let end = self.fields.last().map_or(closing_brace, |field| field.value.end);
+
+        let mut parts: SmallVec<[&[u8]; 8]> = smallvec![&text[..start]];
+        for kept in self.fields.split(|field| field.is_removed || unwanted(field.name(text))) {
+            if let (Some(first), Some(last)) = (kept.first(), kept.last()) {
+                parts.extend((parts.len() > 1).then_some(&b","[..]));
+                parts.push(&text[first.key.start..last.value.end]);
+            }
+        }
+        let added = self.added.iter().filter(|added| !unwanted(added.name())).map(|added| &added.text[..]);
+        for fields in added.chain([more]).filter(|fields| !fields.is_empty()) {
+            parts.push(&fields[usize::from(parts.len() == 1)..]);
+        }
+        parts.push(&text[end..]);
+        parts
     }
 }
 

@@ -1,7 +1,7 @@
 //! Removing and setting an object's top-level fields without copying the rest.
 
 use serde::Serialize;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::object::Object;
 
@@ -45,24 +45,7 @@ impl Edits {
 
     /// The edited object as slices, which also leave out each field that `unwanted` names.
     pub fn apply<'a>(&'a self, object: &'a Object, unwanted: impl Fn(&[u8]) -> bool) -> SmallVec<[&'a [u8]; 8]> {
-        let text = &object.text[..];
-        let goes = |name: &[u8]| unwanted(name) || self.removed.iter().any(|key| key.as_bytes() == name);
-        let closing_brace = text.trim_ascii_end().len() - 1;
-        let start = object.fields.first().map_or(closing_brace, |field| field.key.start);
-        let end = object.fields.last().map_or(closing_brace, |field| field.value.end);
-
-        let mut parts: SmallVec<[&[u8]; 8]> = smallvec![&text[..start]];
-        for kept in object.fields.split(|field| goes(object.name(field))) {
-            if let (Some(first), Some(last)) = (kept.first(), kept.last()) {
-                parts.extend((parts.len() > 1).then_some(&b","[..]));
-                parts.push(&text[first.key.start..last.value.end]);
-            }
-        }
-        if !self.added.is_empty() {
-            parts.push(&self.added[usize::from(parts.len() == 1)..]);
-        }
-        parts.push(&text[end..]);
-        parts
+        object.slices(|name| unwanted(name) || self.removed.iter().any(|key| key.as_bytes() == name), &self.added)
     }
 
     /// The edited object as one slice.

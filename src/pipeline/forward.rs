@@ -1,8 +1,8 @@
 //! The stages of a request whose body Pingora forwards unread.
 
-use bytes::Bytes;
 use pingora::http::{RequestHeader, ResponseHeader};
 
+use super::body;
 use super::downstream::Downstream;
 use super::exchange::Exchange;
 use super::failure::{Cause, Failure, Fault, record_failure, record_refusal};
@@ -10,20 +10,17 @@ use super::passthrough::Passthrough;
 use super::route::check_pool;
 use super::search::{self, Search};
 use super::sink::Stop;
-use super::{body, prepare};
 use crate::clock;
 use crate::error::Refusal;
-use crate::request::route::PASSTHROUGH;
 
 impl Exchange {
     /// Extracts the rank from the headers, and places the request in the pool of this name.
     pub async fn place_unread(&mut self, downstream: &mut impl Downstream, pool: &str) -> Result<Passthrough, Stop> {
-        let headers = downstream.head().headers.clone();
-        let request = prepare::parse(&PASSTHROUGH, headers, Bytes::new(), &self.client, &self.settings).await?;
+        let request = self.prepare_unread(downstream).await?;
         let served = search::pool_for(&self.pipeline.gateway, &request, Some(pool), &[])?;
         check_pool(self.client.tenant.as_deref(), &served)?;
         self.routed(&served);
-        let mut search = Search::new(served, request.into(), Some(pool.into()));
+        let mut search = Search::new(served, request, Some(pool.into()));
         let placement = self.place(downstream, &mut search).await?;
         self.account.placed(&placement);
         Ok(Passthrough::new(&search, placement.main))

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | admit | `admit`, `client`, `edge` |
 //! | prepare | `body`, `encoding`, `prepare`, `hook` |
-//! | route | `route`, `conversation`, `itinerary`, `stored` |
+//! | route | `route`, `itinerary`, `stored` |
 //! | attempt, up to the first token | `search`, `dispatch`, `hosted`, `linger`, `preamble`, `watchdog`, `keep_alive` |
 //! | attempt, if that fails | `failure`, `retry`, `outage`, `quarantine`, `redact` |
 //! | attempt, from the first token | `answer`, `pump`, `inspector`, `editor`, `meter` |
@@ -17,7 +17,6 @@ mod admit;
 mod answer;
 mod body;
 mod client;
-mod conversation;
 mod dispatch;
 mod downstream;
 mod edge;
@@ -59,7 +58,6 @@ pub use admit::Purpose;
 pub use body::{BodyBuffer, buffered_bytes, check_size, too_slow};
 pub use client::{Client, bearer};
 pub use downstream::{Downstream, Pumped};
-pub use edge::{ClientAddress, is_forwarding_header};
 pub use editor::Editor;
 pub use exchange::{Exchange, Pipeline};
 pub use failure::Cause;

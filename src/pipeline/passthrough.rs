@@ -15,10 +15,13 @@ use crate::clock;
 use crate::config::Timeouts;
 use crate::engine::plan::Leg;
 use crate::fleet::Lease;
+use crate::request::Request;
 use crate::upstream::{self, Dialer};
 
 pub struct Passthrough {
     pub(super) lease: Lease,
+    /// The hook may have changed its headers.
+    request: Arc<Request>,
     key: Option<Arc<str>>,
     dialer: Dialer,
     rank_header: Option<i64>,
@@ -27,7 +30,13 @@ pub struct Passthrough {
 impl Passthrough {
     pub(super) fn new(search: &Search, lease: Lease) -> Self {
         let rank_header = Leg::unread(search.request(), lease.target()).rank_header;
-        Self { lease, key: search.served.key.clone(), dialer: search.served.dialer.clone(), rank_header }
+        Self {
+            lease,
+            request: search.request().clone(),
+            key: search.served.key.clone(),
+            dialer: search.served.dialer.clone(),
+            rank_header,
+        }
     }
 
     pub async fn peer(&self, timeouts: &Timeouts) -> Result<HttpPeer, upstream::Error> {
@@ -46,7 +55,7 @@ impl Passthrough {
         let path = endpoint.path(head.uri.path_and_query().map_or("/", |path| path.as_str())).concat();
         let mut edited = RequestHeader::build(head.method.clone(), path.as_bytes(), None)?;
         let mut kept = Vec::new();
-        headers::for_worker(&head.headers, client, self.key.as_deref(), self.rank_header, |name, value| {
+        headers::for_worker(&self.request.headers, client, self.key.as_deref(), self.rank_header, |name, value| {
             kept.push((name.to_owned(), value.concat()))
         });
         for (name, value) in kept {

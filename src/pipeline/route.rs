@@ -5,7 +5,6 @@ use std::sync::Arc;
 use http::StatusCode;
 use pingora::http::RequestHeader;
 
-use super::conversation;
 use super::exchange::Exchange;
 use super::itinerary::{Itinerary, Setback};
 use super::search::{self, Search};
@@ -14,7 +13,7 @@ use crate::control::{PublicModel, ServedPool, Snapshot, Tenant};
 use crate::engine::plan;
 use crate::error::{Refusal, excerpt};
 use crate::request::route::stored_response_id;
-use crate::request::{Kind, Request};
+use crate::request::{Kind, Request, conversation};
 
 impl Exchange {
     /// Finds the request's pool, and refuses what no worker there could be sent.

@@ -45,6 +45,8 @@ pub fn with_body(request: &Request, body: Bytes) -> Result<Request, Refusal> {
         needs_salt: request.needs_salt,
         model: request.model.clone(),
         rank: request.rank,
+        tag: request.tag.clone(),
+        is_batch: request.is_batch,
         ..copy
     })
 }

@@ -9,7 +9,7 @@ use rhai::{AST, Dynamic, Engine, EvalAltResult, Module, OptimizationLevel, Scope
 
 use super::diagnose::describe;
 use super::lint::Outline;
-use super::{budget, limits, sandbox};
+use super::{budget, limits, sandbox, shipped};
 use crate::config::Files;
 use crate::error::Diagnostic;
 
@@ -94,16 +94,52 @@ impl<'a> Compiler<'a> {
         if self.importing.iter().any(|outer| outer == name) {
             return Err(Diagnostic::new(name, "it imports itself"));
         }
-        let path = self.folder.join(format!("{}.rhai", name.trim_end_matches(".rhai")));
-        let (file, text) = (self.files.locate(&path).display().to_string(), self.files.read(&path)?);
+        let stem = name.trim_end_matches(".rhai");
+        let path = self.folder.join(format!("{stem}.rhai"));
+        let shipped = shipped::find(stem);
+        // The read comes first in any case, so that a file which appears later is noticed.
+        let (file, text) = match (self.files.read(&path), shipped) {
+            (Err(_), Some(shipped)) if !self.files.locate(&path).exists() => {
+                (shipped.name.into(), shipped.script.into())
+            }
+            (text, _) => (self.files.locate(&path).display().to_string(), text?),
+        };
         self.importing.push(name.into());
         let (scope, _) = self.top_level(&file, &text)?;
         self.importing.pop();
         let ast = self.strictly(&file, &text, &scope)?;
-        let module = budget::afresh(|| Module::eval_ast_as_new(Scope::new(), &ast, &self.engine));
-        self.modules.insert(name, module.map_err(|error| describe(&file, &error))?);
+        let mut module = self.evaluate(&file, &ast)?;
+        if shipped.is_some()
+            && let Some(entry) = entry_for_any_leg(&ast)
+        {
+            self.modules.insert(name, module.clone());
+            self.engine.set_module_resolver(self.modules.clone());
+            let entry = self.strictly(&file, &format!("import {name:?} as policy; {entry}"), &Scope::new())?;
+            module.combine(self.evaluate(&file, &entry)?).build_index();
+        }
+        self.modules.insert(name, module);
         Ok(())
     }
+
+    fn evaluate(&self, file: &str, ast: &AST) -> Result<Module, Diagnostic> {
+        budget::afresh(|| Module::eval_ast_as_new(Scope::new(), ast, &self.engine))
+            .map_err(|error| describe(file, &error))
+    }
+}
+
+/// A `pick` for an imported policy that does what the gateway would: it calls the hook for the request's leg, and never
+/// with no targets. `None` if the module is no policy.
+fn entry_for_any_leg(ast: &AST) -> Option<String> {
+    let defines = |name| ast.iter_functions().any(|function| function.name == name);
+    let mut body = String::from("if targets.is_empty() { return targets.next(); }");
+    if defines("pick_prefill") {
+        body += r#"if req.leg == "prefill" { return policy::pick_prefill(req, targets); }"#;
+    }
+    if defines("pick_decode") {
+        body += r#"if req.leg == "decode" { return policy::pick_decode(req, targets, req.prefill); }"#;
+    }
+    (defines("pick") || defines("pick_prefill"))
+        .then(|| format!("fn pick(req, targets) {{ {body} policy::pick(req, targets) }}"))
 }
 
 /// The config's value, which must be of the same kind as the script's default.

@@ -22,6 +22,8 @@ pub struct RoutingRequest {
     pub arrival_tokens: f64,
     /// How far that clock had moved since the request before.
     pub gap_tokens: f64,
+    /// A random number that is the same each time the request is asked about.
+    pub draw: u64,
     /// From 1.
     pub attempt: u32,
     /// The ids of targets that have failed it.
@@ -40,6 +42,8 @@ pub struct Conditions {
     pub held_tokens: Option<Arc<Vec<f64>>>,
     pub stated: Option<Arc<StatedFacts>>,
     pub doubt: Option<Doubt>,
+    /// Whether any batch traffic is in the queue.
+    pub has_batch_waiting: bool,
 }
 
 /// The targets whose `queued_tokens` are to count only as far as they are proven.
@@ -77,6 +81,8 @@ pub struct PickContext {
     pub eligible: Arc<[u32]>,
     /// Those that could take the decode leg, if there is one.
     pub decoders: Option<Arc<[u32]>>,
+    /// For a decode leg, the question about its prefill leg and the position that was chosen.
+    pub prefill: Option<(Arc<PickContext>, u32)>,
     pub conditions: Conditions,
     /// Whether the policy has its requests' sessions followed.
     pub follows_sessions: bool,

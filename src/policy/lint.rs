@@ -1,6 +1,7 @@
 //! Finds misspelt properties and functions in every branch of a script, which Rhai would only meet at run time.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use rhai::{AST, ASTNode, Expr, FnCallExpr, Position, Stmt};
@@ -14,10 +15,14 @@ const KEYWORDS: [&str; 8] = ["call", "Fn", "type_of", "is_shared", "is_def_var",
 /// The names that one file uses.
 #[derive(Clone, Default)]
 pub struct Outline {
-    file: String,
+    pub file: String,
     pub imports: Vec<Import>,
     pub calls: Vec<Call>,
     pub properties: Vec<Property>,
+    /// The properties that it assigns to.
+    assigned: Vec<Property>,
+    /// Where the body of each named function lies.
+    bodies: Vec<(String, RangeInclusive<Position>)>,
     /// Its functions, with their numbers of parameters, and the keys of its maps.
     defined: BTreeSet<(String, usize)>,
     map_keys: BTreeSet<String>,
@@ -50,6 +55,13 @@ pub struct Property {
     position: Position,
 }
 
+/// A parameter of a hook, whose type is therefore known.
+pub struct Typed {
+    pub hook: &'static str,
+    pub variable: String,
+    pub kind: &'static str,
+}
+
 /// Every native function's name and number of parameters, and for each property the types that have it.
 struct Known {
     functions: BTreeSet<(String, usize)>,
@@ -80,6 +92,11 @@ impl Outline {
     pub fn of(file: &str, ast: &AST) -> Result<Self, Diagnostic> {
         let mut outline = Self { file: file.into(), ..Self::default() };
         outline.defined = ast.iter_functions().map(|function| (function.name.into(), function.params.len())).collect();
+        for function in ast.iter_fn_def().filter(|function| !function.name.starts_with("anon$")) {
+            outline
+                .bodies
+                .push((function.name.to_string(), function.body.start_position()..=function.body.end_position()));
+        }
         ast.walk(&mut |path| outline.visit(path));
         match outline.computed_import {
             Some(position) => Err(outline.at(position, "a module is named by a literal string".into())),
@@ -89,6 +106,20 @@ impl Outline {
 
     pub fn can_make_maps(&self) -> bool {
         self.has_map_literal || self.calls.iter().any(Call::reads_json)
+    }
+
+    /// The function within which a position lies.
+    fn function_at(&self, position: Position) -> Option<&str> {
+        self.bodies.iter().find(|(_, body)| body.contains(&position)).map(|(name, _)| name.as_str())
+    }
+
+    /// The types that the owner of a property may have. A helper's parameter is taken to be like the hooks' of its name.
+    fn types_of(&self, property: &Property, typed: &[Typed]) -> Vec<&'static str> {
+        let named = typed.iter().filter(|typed| property.owner.as_ref() == Some(&typed.variable));
+        match named.clone().find(|typed| self.function_at(property.position) == Some(typed.hook)) {
+            Some(own) => vec![own.kind],
+            None => named.map(|typed| typed.kind).collect(),
+        }
     }
 
     /// True lets the walk go on.
@@ -104,9 +135,13 @@ impl Outline {
             Some(ASTNode::Stmt(Stmt::FnCall(call, position))) => self.note_call(call, 0, *position),
             Some(ASTNode::Stmt(Stmt::Assignment(assignment))) => {
                 if let Expr::Dot(dot, ..) = &assignment.1.lhs
-                    && let Expr::Property(key, _) = &dot.rhs
+                    && let Expr::Property(key, position) = &dot.rhs
                 {
                     self.map_keys.insert(key.2.to_string());
+                    if let Expr::Variable(variable, ..) = &dot.lhs {
+                        let owner = Some(variable.1.to_string());
+                        self.assigned.push(Property { name: key.2.to_string(), owner, position: *position });
+                    }
                 }
             }
             // Rhai's walk leaves this out.
@@ -160,18 +195,52 @@ impl Outline {
     }
 }
 
-/// `typed` gives the type of each variable that is known to be a hook's parameter.
-pub fn check(outlines: &[Outline], typed: &BTreeMap<String, &str>, has_map_params: bool) -> Result<(), Diagnostic> {
+/// The outlines without what is used only by `function` and by the functions that it alone calls.
+pub fn without(outlines: &[Outline], function: &str) -> Vec<Outline> {
+    let own = reachable(outlines, [function].into());
+    let defined = outlines.iter().flat_map(|outline| &outline.bodies).map(|(name, _)| name.as_str());
+    let shared = reachable(outlines, defined.filter(|name| !own.contains(name)).collect());
+    let narrow = |outline: &Outline| {
+        let stays = |position| outline.function_at(position).is_none_or(|function| shared.contains(function));
+        let mut narrowed = outline.clone();
+        narrowed.calls.retain(|call| stays(call.position));
+        narrowed.properties.retain(|property| stays(property.position));
+        narrowed
+    };
+    outlines.iter().map(narrow).collect()
+}
+
+/// These functions and all that they call.
+fn reachable<'a>(outlines: &'a [Outline], mut functions: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
+    loop {
+        let known = functions.len();
+        for outline in outlines {
+            for call in &outline.calls {
+                if outline.function_at(call.position).is_some_and(|caller| functions.contains(caller)) {
+                    functions.insert(call.literal.as_deref().filter(|_| call.name == "Fn").unwrap_or(&call.name));
+                }
+            }
+        }
+        if functions.len() == known {
+            return functions;
+        }
+    }
+}
+
+pub fn check(outlines: &[Outline], typed: &[Typed], has_map_params: bool) -> Result<(), Diagnostic> {
     let defined: BTreeSet<_> = outlines.iter().flat_map(|outline| &outline.defined).collect();
     let is_map_key = |name: &str| outlines.iter().any(|outline| outline.map_keys.contains(name));
     // Maps from outside the script can have any key, so there only a near miss counts.
     let has_foreign_maps = has_map_params || outlines.iter().any(|outline| outline.calls.iter().any(Call::reads_json));
 
     for outline in outlines {
-        for Property { name, owner, position } in &outline.properties {
-            let owner = owner.as_ref().and_then(|variable| typed.get(variable));
-            let fitting =
-                KNOWN.properties.iter().filter(|(_, types)| owner.is_none_or(|o| types.iter().any(|t| t == o)));
+        for property @ Property { name, position, .. } in &outline.properties {
+            let kinds = outline.types_of(property, typed);
+            let owner = kinds.first();
+            let fitting = KNOWN
+                .properties
+                .iter()
+                .filter(|(_, types)| owner.is_none() || types.iter().any(|it| kinds.contains(&&**it)));
             let fitting = fitting.map(|(name, _)| name.as_str());
             let is_near =
                 || nearest(name, fitting.clone()).is_some_and(|near| strsim::damerau_levenshtein(near, name) < 3);
@@ -180,6 +249,15 @@ pub fn check(outlines: &[Outline], typed: &BTreeMap<String, &str>, has_map_param
             if !fitting.clone().any(|known| known == name) && !may_be_a_key() {
                 let owner = owner.map_or("there is".into(), |owner| format!("`{owner}` has"));
                 return Err(outline.at(*position, format!("{owner} no property `{name}`{}", suggestion(name, fitting))));
+            }
+        }
+        for property @ Property { name, position, .. } in &outline.assigned {
+            let kinds = outline.types_of(property, typed);
+            let has_setter = kinds.contains(&"Incoming") && KNOWN.functions.contains(&(format!("set${name}"), 2));
+            if !kinds.is_empty() && !has_setter {
+                let message =
+                    format!("`{name}` cannot be set; `on_request` may set `model`, `max_tokens`, `tag` and `batch`");
+                return Err(outline.at(*position, message));
             }
         }
         for Call { name, arguments, position, .. } in &outline.calls {

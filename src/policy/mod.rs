@@ -1,4 +1,4 @@
-//! Routing policies: Rhai scripts over the facts and vector operations that Rust supplies.
+//! Routing policies and the request hook: Rhai scripts over the facts and vector operations that Rust supplies.
 
 mod api;
 mod budget;
@@ -6,9 +6,12 @@ mod call;
 mod compile;
 mod context;
 mod diagnose;
+mod draft;
 mod facts;
+mod hook;
 mod limits;
 mod lint;
+mod program;
 mod sandbox;
 mod script;
 mod shipped;
@@ -16,6 +19,7 @@ mod verdict;
 
 pub use context::{Conditions, Doubt, PickContext, RoutingRequest, StatedFacts};
 pub use facts::{REQUEST_FACTS, TARGET_FACTS};
+pub use hook::{Hook, HookOutcome, HookStop};
 pub use script::{Policy, definitions};
 pub use shipped::SHIPPED;
 pub use verdict::{Choice, Effects, Verdict};

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use rhai::packages::{Package, StandardPackage};
-use rhai::{Dynamic, Engine, EvalAltResult, FuncRegistration, INT, ImmutableString, Module, Position};
+use rhai::{Dynamic, Engine, EvalAltResult, FuncRegistration, INT, ImmutableString, Module, Position, Token};
 
 use super::api::API;
 use super::budget;
@@ -26,6 +26,12 @@ pub fn engine() -> Engine {
         .on_print(|text| throttled!(info, "script: {:?}", excerpt(text)))
         .on_debug(|text, _, position| throttled!(info, "script, {position}: {:?}", excerpt(text)))
         .on_progress(|_| (!budget::spend()).then_some(Dynamic::UNIT));
+    // Rhai reserves this word and has no use for it, whereas it is the natural name for the default policy.
+    #[allow(deprecated, reason = "the call is only marked as volatile, and Rhai is pinned")]
+    engine.on_parse_token(|token, _, _| match token {
+        Token::Reserved(word) if word.as_str() == "default" => Token::Identifier(word),
+        token => token,
+    });
     engine
 }
 

@@ -1,4 +1,4 @@
-//! The policies that are compiled in, so that an installed binary needs no files.
+//! The scripts that are compiled in, so that an installed binary needs no files.
 
 pub struct Shipped {
     pub name: &'static str,
@@ -16,7 +16,11 @@ macro_rules! shipped {
     };
 }
 
-/// The default comes first.
+pub fn find(name: &str) -> Option<&'static Shipped> {
+    SHIPPED.iter().find(|shipped| shipped.name.eq_ignore_ascii_case(name))
+}
+
+/// The default comes first, and the request hooks last.
 pub const SHIPPED: &[Shipped] = &shipped![
     "cache_aware",
     "round_robin",
@@ -31,5 +35,10 @@ pub const SHIPPED: &[Shipped] = &shipped![
     "fair_share",
     "same_zone",
     "skip_short_prefill",
-    "rollout_groups"
+    "rollout_groups",
+    "cap_tokens",
+    "default_fields",
+    "choose_model",
+    "batch_traffic",
+    "guard"
 ];

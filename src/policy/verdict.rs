@@ -22,6 +22,12 @@ pub struct Effects {
     pub traits: u64,
     /// The session to bind to the chosen target.
     pub session: Option<u64>,
+    /// The opening of a conversation, to be remembered as seen.
+    pub opening: Option<u64>,
+    /// Where it waits, if it does: before all of a higher class.
+    pub class: f64,
+    /// Its tenant's share, in place of the config's.
+    pub share: Option<f64>,
     pub choice: Option<Choice>,
     /// Whether it read `queued_tokens`, which is an estimate.
     pub read_estimate: bool,

@@ -1,6 +1,8 @@
 //! What a client asked for, read from one scan of the body.
 
 pub mod agents;
+pub mod conversation;
+mod edit;
 mod prompt;
 pub mod route;
 pub mod salt;
@@ -38,6 +40,10 @@ pub struct Request {
     /// The number of prompts, if they come as a list. A flat list of token ids is one prompt.
     pub batch_size: Option<usize>,
     pub sampling: Sampling,
+    /// What `on_request` has tagged it with.
+    pub tag: Option<Arc<str>>,
+    /// Whether `on_request` has marked it as batch traffic, which waits behind its tenant's other requests.
+    pub is_batch: bool,
     /// Hashed on first use, unless the caller knows better and has set it.
     pub prompt: OnceLock<Prompt>,
 }
@@ -68,9 +74,7 @@ impl Request {
         body: Object,
         tenant: Option<Arc<str>>,
     ) -> Result<Self, Refusal> {
-        let model =
-            body.get("model").map(|model| model.as_str().ok_or_else(|| Refusal::invalid("`model` must be a string.")));
-        let model = model.transpose()?.filter(|model| !model.is_empty()).map(Cow::into_owned);
+        let model = named_model(&body)?;
         let (rank, stream) = (named_rank(&headers, &body)?, body.get("stream").is_some_and(Value::is_true));
         let (batch_size, sampling) = (batch_size(route, &body), Sampling::of(route, &body));
         Ok(Self {
@@ -85,6 +89,8 @@ impl Request {
             stream,
             batch_size,
             sampling,
+            tag: None,
+            is_batch: false,
             prompt: OnceLock::new(),
         })
     }
@@ -108,8 +114,8 @@ impl Request {
     pub fn rough_tokens(&self) -> u32 {
         match self.prompt.get() {
             Some(prompt) => prompt.tokens,
-            None if prompt::seems_to_hold_media(self.body.text()) => self.prompt().tokens,
-            None => (self.body.text().len() / BYTES_PER_TOKEN) as u32,
+            None if prompt::seems_to_hold_media(self.body.original()) => self.prompt().tokens,
+            None => (self.body.size() / BYTES_PER_TOKEN) as u32,
         }
     }
 
@@ -131,19 +137,22 @@ impl Request {
         limits.iter().find_map(|key| self.body.get(key)?.as_number()).or(self.sampling.max_new_tokens)
     }
 
+    /// The answers that each prompt gets.
+    pub fn samples(&self) -> f64 {
+        let counts = ["n", "best_of"].map(|key| self.body.get(key)?.as_number());
+        counts.into_iter().chain([self.sampling.n]).flatten().fold(1.0, f64::max)
+    }
+
     /// Whether each prompt gets more than one answer.
     pub fn samples_several(&self) -> bool {
-        let counts = ["n", "best_of"].map(|key| self.body.get(key)?.as_number());
-        counts.into_iter().chain([self.sampling.n]).flatten().any(|count| count > 1.0)
-            || self.body.get("use_beam_search").is_some_and(Value::is_true)
+        self.samples() > 1.0 || self.body.get("use_beam_search").is_some_and(Value::is_true)
     }
 }
 
 impl Sampling {
     fn of(route: &Route, body: &Object) -> Self {
         let mut found = Self::default();
-        let has_params = route.kind == Kind::Generate || route == route::TOKENS;
-        let Some(all) = has_params.then(|| body.get("sampling_params")).flatten() else {
+        let Some(all) = route.has_sampling_params().then(|| body.get("sampling_params")).flatten() else {
             return found;
         };
         all.for_each_item(|params| {
@@ -158,6 +167,12 @@ impl Sampling {
         });
         found
     }
+}
+
+fn named_model(body: &Object) -> Result<Option<String>, Refusal> {
+    let Some(model) = body.get("model") else { return Ok(None) };
+    let model = model.as_str().ok_or_else(|| Refusal::invalid("`model` must be a string."))?;
+    Ok(Some(model.into_owned()).filter(|model| !model.is_empty()))
 }
 
 fn batch_size(route: &Route, body: &Object) -> Option<usize> {

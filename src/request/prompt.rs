@@ -16,7 +16,7 @@ const SAMPLE_BYTES: usize = 256;
 /// Ids and escaped text are converted this much at a time, so that hashing never holds a copy of a body.
 const BATCH_BYTES: usize = 32 << 10;
 /// Prompts that differ in one of these share no cache.
-const NAMESPACE: [&str; 4] = ["model", "lora_path", "cache_salt", "extra_key"];
+pub(super) const NAMESPACE: [&str; 4] = ["model", "lora_path", "cache_salt", "extra_key"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prompt {

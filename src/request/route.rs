@@ -90,6 +90,11 @@ impl Route {
         self.prompt.is_empty() && FETCHED.contains(self)
     }
 
+    /// Whether its limits and other settings lie within `sampling_params`.
+    pub fn has_sampling_params(&self) -> bool {
+        self.kind == Kind::Generate || self == TOKENS
+    }
+
     /// Only these routes can be pinned to a rank, or split into prefill and decode.
     pub fn generates(&self) -> bool {
         !matches!(self.kind, Kind::Pooling | Kind::Utility)

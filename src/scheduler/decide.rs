@@ -2,7 +2,6 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::decision::{Decision, Hold, Placement};
 use super::eligible::{Candidates, Fit, Shortage};
@@ -62,6 +61,9 @@ impl Pool {
             for error in picks.iter().filter_map(|picked| picked.error.as_ref()) {
                 self.note_failure(error);
             }
+            if let Some((tenant, share)) = routing.request.tenant.as_ref().zip(picks.last.effects.share) {
+                fleet.tenants(|tenants| tenants.set_share(tenant, share));
+            }
             let position = match picks.last.verdict {
                 Verdict::Go(position) => position,
                 Verdict::Hold(order) => return Ok(Decision::Hold(picks.hold(order))),
@@ -71,6 +73,9 @@ impl Pool {
                     return Ok(Decision::Refuse(Refusal::unavailable("no_worker", message)));
                 }
             };
+            if self.waits_for_share(&picks.last.context, position) {
+                return Ok(Decision::Hold(picks.hold(f64::MIN)));
+            }
             if let Some(wait) = self.wait_for_turn(&picks, now - routing.arrived) {
                 return Ok(Decision::Hold(Hold { ends_in: Some(wait), ..picks.hold(f64::MIN) }));
             }
@@ -113,7 +118,7 @@ impl Pool {
     }
 
     fn ask_each_leg(&self, legs: Candidates, routing: &RoutingRequest, conditions: &Conditions, now: Seconds) -> Picks {
-        let context = |leg, eligible| {
+        let context = |leg, eligible, prefill: Option<&PickResult>| {
             Arc::new(PickContext {
                 routing: routing.clone(),
                 leg,
@@ -122,23 +127,23 @@ impl Pool {
                 targets: self.targets.clone(),
                 eligible,
                 decoders: (legs.main_role == Role::Decode).then(|| legs.main.clone()),
+                prefill: prefill.and_then(|picked| Some((picked.context.clone(), picked.position()?))),
                 conditions: conditions.clone(),
                 follows_sessions: self.policy.follows_sessions,
                 matched: Default::default(),
                 effects: Default::default(),
             })
         };
-        match legs.prefill.clone().map(|eligible| self.ask(context(Role::Prefill, eligible), None)) {
+        match legs.prefill.clone().map(|eligible| self.ask(context(Role::Prefill, eligible, None))) {
             Some(last) if !matches!(last.verdict, Verdict::Go(_) | Verdict::Skip) => Picks { prefill: None, last },
-            prefill => Picks { last: self.ask(context(legs.main_role, legs.main.clone()), prefill.as_ref()), prefill },
+            prefill => Picks { last: self.ask(context(legs.main_role, legs.main.clone(), prefill.as_ref())), prefill },
         }
     }
 
-    fn ask(&self, context: Arc<PickContext>, prefill: Option<&PickResult>) -> PickResult {
-        let prefill = prefill.and_then(|picked| Some((&picked.context, picked.position()?)));
+    fn ask(&self, context: Arc<PickContext>) -> PickResult {
         let route = context.request().route;
         let is_free = route.kind == Kind::Utility && *route != PASSTHROUGH;
-        let (verdict, effects) = self.policy.ask(&context, prefill);
+        let (verdict, effects) = self.policy.ask(&context);
         let verdict = verdict.and_then(|verdict| match verdict {
             Verdict::Skip if !self.disaggregated.is_some_and(plan::decodes_alone) => {
                 Err(Diagnostic::new(&self.policy.name, "`skip` needs vLLM; SGLang cannot decode without prefill"))
@@ -157,6 +162,23 @@ impl Pool {
         }
     }
 
+    /// An engine serves its own queue first come, first served, whatever the shares. So while tenants compete for a full
+    /// target, or batch traffic is about, that queue is kept short and the rest wait in ours. This is for the policies
+    /// that hold on evidence anyway.
+    pub(super) fn waits_for_share(&self, context: &PickContext, position: u32) -> bool {
+        let request = context.request();
+        let has_batch = request.is_batch || context.conditions.has_batch_waiting;
+        let may_wait = self.policy.reads_excess
+            && context.leg == Role::Regular
+            && context.routing.attempt == 1
+            && request.route.kind != Kind::Utility;
+        let fleet = &self.state.fleet;
+        may_wait
+            && (has_batch
+                || request.tenant.as_deref().is_some_and(|tenant| fleet.tenants(|tenants| tenants.has_rivals(tenant))))
+            && fleet.read(self.targets[position as usize].slot, context.now, |facts| facts.is_full())
+    }
+
     /// Replicas that decide at one instant would all find the same target best. So one that is not first for that
     /// target gives the others a moment to tell of their choices. A choice by chance, hash or rotation needs none.
     fn wait_for_turn(&self, picks: &Picks, waited: Seconds) -> Option<Seconds> {
@@ -168,8 +190,7 @@ impl Pool {
 
     fn note_failure(&self, error: &Diagnostic) {
         throttled!(error, "pool {}: {error}", self.name);
-        self.state.script_errors.count.fetch_add(1, Ordering::Relaxed);
-        *self.state.script_errors.last.lock() = Some(error.clone());
+        self.state.script_errors.record(error);
     }
 }
 
@@ -182,9 +203,11 @@ impl Picks {
         let Self { prefill, last } = self;
         let request = last.context.request();
         let read = (prefill.as_ref().map(|picked| picked.effects.traits), last.effects.traits, last.context.leg as u8);
-        let looks = (read, request.route.path, request.rank, &request.model);
+        let looks =
+            (read, request.route.path, request.rank, &request.model, request.is_batch, last.effects.class.to_bits());
         Hold {
             order,
+            class: last.effects.class,
             flow_key: foldhash::fast::FixedState::default().hash_one(looks),
             tentative_claim: last.effects.best_target().map(|position| last.claim(position, prefill.is_some())),
             ends_in: None,
@@ -231,8 +254,8 @@ impl PickResult {
         if context.matched.get().is_some() && context.request().route.kind != Kind::Utility {
             context.fleet.place(target, context.request().prompt());
         }
-        if let Some(session) = self.effects.session {
-            context.fleet.bind(session, target);
+        for key in [self.effects.session, self.effects.opening].into_iter().flatten() {
+            context.fleet.bind(key, target);
         }
     }
 }

@@ -21,6 +21,8 @@ pub enum Decision {
 pub type Outcome = Result<Placement, Refusal>;
 
 pub struct Hold {
+    /// The lowest class goes first, and within it the lowest order.
+    pub class: f64,
     pub order: f64,
     /// Equal for requests that look alike to the script in all but their prompts.
     pub flow_key: u64,
@@ -35,5 +37,5 @@ pub struct Hold {
 impl Hold {
     /// For a request that waits on the gateway rather than on a target.
     pub const FIRST: Self =
-        Self { order: f64::MIN, flow_key: 0, tentative_claim: None, ends_in: None, lacks_room: false };
+        Self { class: f64::MIN, order: f64::MIN, flow_key: 0, tentative_claim: None, ends_in: None, lacks_room: false };
 }

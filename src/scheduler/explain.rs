@@ -42,7 +42,7 @@ impl Pool {
         let held_tokens = self.state.queue.held_tokens().filter(|_| queue_length > 0);
         let conditions = Conditions { queue_length, held_tokens, ..Conditions::default() };
         let (legs, refusal) = match self.consult(routing, &conditions, now) {
-            Ok(picks) => (picks.iter().map(PickResult::explain).collect(), None),
+            Ok(picks) => (picks.iter().map(|picked| picked.explain(self)).collect(), None),
             Err(Shortage::NoWorkerYet) => (Vec::new(), Some("It would wait for a worker to come up.".into())),
             Err(Shortage::Refused(refusal)) => (Vec::new(), Some(format!("{}: {}", refusal.status, refusal.message))),
         };
@@ -52,7 +52,7 @@ impl Pool {
 }
 
 impl PickResult {
-    fn explain(&self) -> LegExplanation {
+    fn explain(&self, pool: &Pool) -> LegExplanation {
         let context = &self.context;
         let scores = self.effects.choice.as_ref().map(|choice| &choice.scores);
         let columns: Vec<_> = TARGET_FACTS.iter().map(|fact| (fact, fact.read(context, &context.targets))).collect();
@@ -71,7 +71,11 @@ impl PickResult {
         let verdict = match &self.verdict {
             Verdict::Go(position) => {
                 let target = &context.targets[*position as usize];
-                format!("go to {} rank {}", target.worker.url(), target.rank())
+                let verb = if pool.waits_for_share(context, *position) { "wait its turn at" } else { "go to" };
+                format!("{verb} {} rank {}", target.worker.url(), target.rank())
+            }
+            Verdict::Hold(order) if self.effects.class != 0.0 => {
+                format!("hold in class {} with order {order}", self.effects.class)
             }
             Verdict::Hold(order) => format!("hold with order {order}"),
             Verdict::Reject(refusal) => format!("reject with {}: {}", refusal.status.as_u16(), refusal.message),

@@ -16,4 +16,4 @@ pub use decision::{Decision, Hold, Outcome, Placement};
 pub use explain::{Candidate, Explanation, LegExplanation};
 pub use pool::{Pool, PoolState, ScriptErrors, by_model};
 pub use queue::{Driver, Pause, Ticket, Wake};
-pub use trial::try_out;
+pub use trial::{try_hook, try_out};

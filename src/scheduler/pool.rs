@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -75,6 +75,13 @@ pub struct ScriptErrors {
     pub last: Mutex<Option<Diagnostic>>,
 }
 
+impl ScriptErrors {
+    pub fn record(&self, error: &Diagnostic) {
+        self.count.fetch_add(1, Ordering::Relaxed);
+        *self.last.lock() = Some(error.clone());
+    }
+}
+
 impl Pool {
     pub fn new(
         name: &str,
@@ -113,7 +120,7 @@ impl Pool {
             resumes: stated.resume,
             on_error: stated.on_error.unwrap_or(if has_rules { OnError::Reject } else { OnError::LeastLoaded }),
             limits: config.limits.clone(),
-            max_wait: config.timeouts.queue.as_seconds().max(wait_for_worker.unwrap_or(0.0)),
+            max_wait: config.rules(stated).timeouts.queue.as_seconds().max(wait_for_worker.unwrap_or(0.0)),
             wait_for_worker,
             shares: shares.collect(),
             unsplit_routes: unsplit_routes.into_iter().collect(),
@@ -126,6 +133,7 @@ impl Pool {
             first_targets,
             serving,
         });
+        pool.state.fleet.tenants(|tenants| tenants.set_shares(&pool.shares));
         pool.state.roster.lock().renew(&pool.workers, pool.wait_for_worker);
         pool
     }
@@ -138,6 +146,7 @@ impl Pool {
             arrived: now,
             arrival_tokens,
             gap_tokens,
+            draw: fastrand::u64(..),
             attempt: 1,
             tried: Vec::new(),
             worker: None,

@@ -1,6 +1,7 @@
 //! A simulated engine, and what is built on it: replays in virtual time, a policy's cases, and the demo's fleet.
 
 pub mod cases;
+mod edits;
 mod figures;
 mod hardware;
 mod layout;

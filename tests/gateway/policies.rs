@@ -241,3 +241,50 @@ async fn a_held_request_follows_its_model_to_a_new_pool() {
     gateway.reconfigure(&pool("renamed", "round_robin", &[&new])).await;
     assert_eq!(reply.await.unwrap().ok().engine(), new.url);
 }
+
+#[tokio::test]
+async fn a_recipe_takes_the_defaults_parameters_and_prefers_a_file_of_its_name() {
+    let engine = Engine::generic().start().await;
+    let gateway =
+        Gateway::start(&(pool("main", "canary", &[&engine]) + "params = { share = 0.1, miss_weight = 2 }")).await;
+    gateway.chat().send().await.ok();
+    gateway
+        .edit("cache_aware.rhai", "const A = param(\"miss_weight\", 1); fn pick(req, targets) { reject(418, `${A}`) }")
+        .await;
+    gateway.chat().send().await.refused(418, "2");
+}
+
+#[tokio::test]
+async fn a_canary_gets_its_share_of_conversations_and_keeps_each() {
+    let [stable, canary] = Engine::vllm().several().await;
+    let workers = [stable.entry(""), canary.entry("labels.track = 'canary'")];
+    let gateway = Gateway::start(&(pool_of("main", "canary", &workers) + "params.share = 0.3")).await;
+    let side = async |path: &str, body: Value| gateway.post(path, body).send().await.ok().engine() == canary.url;
+    let mut on_canary = [0; 3];
+    for number in 0..60 {
+        let mut messages = vec![
+            json!({"role": "system", "content": "Be brief."}),
+            json!({"role": "user", "content": format!("{number}?")}),
+        ];
+        let first = side(CHAT, json!({"messages": messages})).await;
+        messages.extend([json!({"role": "assistant", "content": "Yes."}), json!({"role": "user", "content": "Why?"})]);
+        assert_eq!(side(CHAT, json!({"messages": messages})).await, first);
+
+        let text = |length| json!({"prompt": format!("{number} ").repeat(length)});
+        let start = side("/v1/completions", text(400)).await;
+        assert_eq!(side("/v1/completions", text(900)).await, start);
+        for (count, is_canary) in on_canary.iter_mut().zip([first, start, side(CHAT, chat("the same")).await]) {
+            *count += usize::from(is_canary);
+        }
+    }
+    assert!(on_canary.iter().all(|count| (4..=35).contains(count)), "{on_canary:?} of 60");
+}
+
+#[tokio::test]
+async fn a_canary_with_another_model_name_is_reported() {
+    let (stable, canary) = (Engine::vllm().start().await, Engine::vllm().models(&["next"]).start().await);
+    let gateway =
+        Gateway::start(&pool_of("main", "canary", &[stable.entry(""), canary.entry("labels.track = 'canary'")])).await;
+    assert_eq!(gateway.chat().send().await.ok().engine(), stable.url);
+    gateway.logs("gets no share as a canary, since it serves `next`").await;
+}

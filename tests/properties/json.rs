@@ -82,3 +82,30 @@ fn limits_are_exact_and_named() {
     assert!(nested(MAX_DEPTH + 1).err().unwrap().to_string().contains(&format!("more than {MAX_DEPTH} deep")));
     assert!(wide(MAX_FIELDS + 1).err().unwrap().to_string().contains(&format!("more than {MAX_FIELDS} top-level")));
 }
+
+#[test]
+fn a_changed_object_reads_as_its_own_text_does() {
+    for_seeds(1500, |rng| {
+        let text = documents::object(rng, 0);
+        let (mut object, mut expected) = (parse(&text).unwrap(), serde_json::from_str::<Map<_, _>>(&text).unwrap());
+        for _ in 0..rng.usize(..6) {
+            let keys = Vec::from_iter(expected.keys().cloned().chain(["new".into(), "a\"\n".into()]));
+            let key = rng.choice(keys).unwrap();
+            if rng.bool() {
+                let value = documents::object(rng, 0);
+                object.set(&key, value.trim().as_bytes());
+                assert!(object.nested(object.get(&key).unwrap()).is_some());
+                expected.insert(key, serde_json::from_str(&value).unwrap());
+            } else {
+                object.remove(&key);
+                assert!(object.get(&key).is_none());
+                expected.remove(&key);
+            }
+            assert_eq!(serde_json::from_slice::<Map<_, _>>(object.text()).unwrap(), expected);
+        }
+        let mut edits = Edits::default();
+        edits.set("new", 1);
+        expected.insert("new".into(), 1.into());
+        assert_eq!(serde_json::from_slice::<Map<_, _>>(&edits.joined(&object)).unwrap(), expected);
+    });
+}

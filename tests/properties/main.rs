@@ -8,7 +8,6 @@ mod json;
 mod layers;
 mod prefix;
 mod prompt;
-mod quota;
 mod resume;
 mod scheduler;
 mod simulated;

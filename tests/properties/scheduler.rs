@@ -219,3 +219,48 @@ fn concurrent_decisions_never_overfill_a_target() {
         }
     });
 }
+
+/// The names of waiters, each with its tenant and whether it is batch, in the order in which one place serves them.
+fn order_of_service(script: &str, waiters: &[(&'static str, bool)], seconds_each: f64) -> Vec<(&'static str, bool)> {
+    let (pool, (sender, outcomes)) = (pool(&policy(script), &[(1, None, 1)], &PoolState::default()), mpsc::channel());
+    let mut running = place(&pool, json!({"max_tokens": 1}), 0.0);
+    let join = |&(tenant, is_batch): &(&'static str, bool)| {
+        let request = Request::parse(route::CHAT, HeaderMap::new(), r#"{"max_tokens":1}"#.into(), Some(tenant.into()));
+        let request = Request { is_batch, ..request.unwrap() };
+        wait(&pool, pool.routing(request.into(), 0.0), (tenant, is_batch), &sender)
+    };
+    let _tickets = Vec::from_iter(waiters.iter().map(join));
+    pass(&pool, 0.0);
+    let mut order = Vec::new();
+    for turn in 0..waiters.len() {
+        drop(running);
+        pass(&pool, turn as f64 * seconds_each);
+        let (name, outcome) = outcomes.try_recv().unwrap();
+        running = outcome.unwrap().main;
+        order.push(name);
+    }
+    order
+}
+
+#[test]
+fn batch_waits_behind_its_tenants_other_requests_but_not_for_ever() {
+    let waiters = [vec![("a", true); 3], vec![("a", false); 30]].concat();
+    let batch_turns = |seconds_each| {
+        let order = order_of_service(ONE_AT_A_TIME, &waiters, seconds_each);
+        Vec::from_iter((0..order.len()).filter(|turn| order[*turn].1))
+    };
+    assert_eq!(batch_turns(0.01), [30, 31, 32]);
+    assert_eq!(batch_turns(1.0), [9, 19, 29]);
+}
+
+#[test]
+fn tenants_take_turns_unless_pick_itself_orders_them() {
+    let waiters = [("a", false), ("a", false), ("b", false), ("b", false)];
+    let tenants = |script: &str| String::from_iter(order_of_service(script, &waiters, 0.0).iter().map(|it| it.0));
+    let with_hook =
+        format!("{ONE_AT_A_TIME} fn on_request(req) {{ tag_it(req) }} fn tag_it(req) {{ req.tag(req.tenant) }}");
+    assert_eq!(tenants(&with_hook), "abab");
+    let with_classes =
+        ONE_AT_A_TIME.replace("let best", r#"req.set_class(if req.tenant == "b" { 0 } else { 1 }); let best"#);
+    assert_eq!(tenants(&with_classes), "bbaa");
+}

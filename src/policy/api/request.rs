@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use rhai::{Dynamic, INT, Module};
 
-use super::signature::{function, getter, number, or_unit};
-use super::types::Targets;
+use super::signature::{Fallible, function, getter, number, or_unit};
+use super::types::{Chosen, Targets};
+use super::values::{text, to_dynamic};
 use crate::config::Role;
 use crate::fleet::Target;
 use crate::json::Value;
 use crate::policy::context::PickContext;
 use crate::policy::facts::REQUEST_FACTS;
-use crate::policy::limits::{self, MAX_STRING};
 
 #[derive(Clone)]
 pub struct Req(pub Arc<PickContext>);
@@ -36,6 +36,14 @@ const PROPERTIES: &[Property] = &[
         context.note_trait(&session);
         text(session.as_deref())
     }),
+    ("tag", "?", "What `on_request` has tagged it with.", |context| {
+        context.note_trait(&context.request().tag);
+        or_unit(context.request().tag.as_deref())
+    }),
+    ("batch", "bool", "Whether `on_request` has marked it as batch traffic.", |context| {
+        context.request().is_batch.into()
+    }),
+    ("prefill", "?", "For the decode leg, the target that prefills it.", prefill_target),
     ("leg", "?", "`\"prefill\"` or `\"decode\"`, where the two are apart.", |context| {
         or_unit((context.leg != Role::Regular).then(|| context.leg.name()))
     }),
@@ -69,11 +77,29 @@ pub fn register(api: &mut Module) {
         req.0.note_trait(value.map(Value::text));
         or_unit(value.map(to_dynamic))
     });
+    let doc = "If it waits, it goes before all of a higher class. The class is 0 unless it is set.";
+    function("set_class(req: Request, class: float) -> ()", doc)
+        .set_into_module(api, |req: &mut Req, class: f64| req.0.effects.lock().class = class);
+    function("set_class(req: Request, class: int) -> ()", doc)
+        .set_into_module(api, |req: &mut Req, class: INT| req.0.effects.lock().class = class as f64);
+    let doc = "Its tenant's share of a full fleet, in place of the config's. `()` changes nothing.";
+    function("set_share(req: Request, share: ?) -> ()", doc).set_into_module(
+        api,
+        |req: &mut Req, share: Dynamic| -> Fallible<()> {
+            req.0.effects.lock().share = match share.as_float().or_else(|_| share.as_int().map(|int| int as f64)) {
+                Ok(share) if share > 0.0 && share.is_finite() => Some(share),
+                _ if share.is_unit() => None,
+                _ => return Err("a share is a number above 0".into()),
+            };
+            Ok(())
+        },
+    );
 }
 
-/// Cut to what a script may hold, so that a client cannot make it fail.
-fn text(text: Option<&str>) -> Dynamic {
-    or_unit(text.map(|text| &text[..text.floor_char_boundary(MAX_STRING)]))
+/// The choice for the leg before, or `()`.
+pub fn prefill_target(context: &PickContext) -> Dynamic {
+    let chosen = context.prefill.clone().map(|(context, position)| Chosen { context, position });
+    chosen.map_or(Dynamic::UNIT, Dynamic::from)
 }
 
 fn prefill_rank(context: &PickContext) -> Option<INT> {
@@ -81,12 +107,4 @@ fn prefill_rank(context: &PickContext) -> Option<INT> {
     let ranks = context.targets.iter().filter(|target| target.worker.role == Role::Prefill).map(Target::rank);
     let (low, high) = (ranks.clone().min()?, ranks.max()?);
     Some(low + (named - low).rem_euclid(high - low + 1))
-}
-
-fn to_dynamic(value: Value) -> Dynamic {
-    let start = &value.text()[..value.text().len().min(MAX_STRING)];
-    let parsed =
-        || serde_json::from_slice(start).ok().filter(limits::can_hold).or_else(|| value.as_number().map(Dynamic::from));
-    let string = value.as_str().map(|string| text(Some(&string)));
-    string.or_else(parsed).unwrap_or_else(|| text(Some(&String::from_utf8_lossy(start))))
 }

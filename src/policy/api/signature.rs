@@ -2,6 +2,8 @@
 
 use rhai::{Dynamic, EvalAltResult, FuncRegistration, INT, Position};
 
+use crate::error::Refusal;
+
 pub type Fallible<T> = Result<T, Box<EvalAltResult>>;
 
 /// Thrown on selecting from an empty set, which is the fleet's doing rather than the script's fault.
@@ -22,6 +24,11 @@ pub fn getter(owner: &str, name: &str, result: &str, doc: &str) -> FuncRegistrat
 
 pub fn no_target() -> Box<EvalAltResult> {
     EvalAltResult::ErrorRuntime(Dynamic::from(NoTarget), Position::NONE).into()
+}
+
+/// Ends `on_request` with a refusal, which no `catch` can stop.
+pub fn refuse(refusal: Refusal) -> Box<EvalAltResult> {
+    EvalAltResult::ErrorTerminated(Dynamic::from(refusal), Position::NONE).into()
 }
 
 pub fn or_unit(value: Option<impl Into<Dynamic>>) -> Dynamic {

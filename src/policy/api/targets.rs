@@ -26,8 +26,12 @@ impl Targets {
         Chosen { context: self.context.clone(), position }
     }
 
-    fn only(&self, mask: &Mask) -> Self {
-        let members = self.members.iter().copied().filter(|position| mask.values[*position as usize]).collect();
+    pub fn prefer(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
+        Some(self.only(is_wanted)).filter(|some| !some.members.is_empty()).unwrap_or_else(|| self.clone())
+    }
+
+    fn only(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
+        let members = self.members.iter().copied().filter(|position| is_wanted(*position as usize)).collect();
         Self { context: self.context.clone(), members }
     }
 
@@ -68,15 +72,15 @@ impl Targets {
         winner.map(|position| self.chosen(*position)).ok_or_else(no_target)
     }
 
-    fn sticky(&self, key: &Dynamic, otherwise: Chosen) -> Chosen {
+    /// The member that last served this key. Whichever target is chosen in the end is remembered for it.
+    fn bound_to(&self, key: &Dynamic) -> Option<u32> {
         if key.is_unit() {
-            return otherwise;
+            return None;
         }
         let session = self.context.key(&key.to_string()) ^ self.context.leg as u64;
         self.context.effects.lock().session = Some(session);
-        let bound = self.context.fleet.binding(session);
-        let member = self.members.iter().find(|position| Some(self.context.targets[**position as usize].id) == bound);
-        member.map_or(otherwise, |position| self.chosen(*position))
+        let bound = self.context.fleet.binding(session)?;
+        self.members.iter().copied().find(|position| self.context.targets[*position as usize].id == bound)
     }
 }
 
@@ -138,11 +142,9 @@ fn register_selection(api: &mut Module) {
     function("index$get$(targets: Targets, index: int) -> Target", "One of them, in the config's order.")
         .set_into_module(api, |targets: &mut Targets, index: INT| targets.nth(index));
     function("only(targets: Targets, mask: Mask) -> Targets", "Those for which the mask holds.")
-        .set_into_module(api, |targets: &mut Targets, mask: Mask| targets.only(&mask));
+        .set_into_module(api, |targets: &mut Targets, mask: Mask| targets.only(|position| mask.values[position]));
     function("prefer(targets: Targets, mask: Mask) -> Targets", "Those for which the mask holds, or all if none.")
-        .set_into_module(api, |targets: &mut Targets, mask: Mask| {
-            Some(targets.only(&mask)).filter(|some| !some.members.is_empty()).unwrap_or_else(|| targets.clone())
-        });
+        .set_into_module(api, |targets: &mut Targets, mask: Mask| targets.prefer(|position| mask.values[position]));
     function("sample(targets: Targets, count: int) -> Targets", "That many of them, at random.")
         .set_into_module(api, |targets: &mut Targets, count: INT| targets.sample(count));
     function("min_by(targets: Targets, column: Column) -> Target", "The lowest. Equals take turns.")
@@ -160,8 +162,21 @@ fn register_selection(api: &mut Module) {
     function("by_hash(targets: Targets, key: ?) -> Target", "The same one for the same key, on every gateway.")
         .set_into_module(api, |targets: &mut Targets, key: Dynamic| targets.by_hash(&key));
     let doc = "The one that last served this key, if it is among them, or else `otherwise`.";
-    function("sticky(targets: Targets, key: ?, otherwise: Target) -> Target", doc)
-        .set_into_module(api, |targets: &mut Targets, key: Dynamic, otherwise: Chosen| targets.sticky(&key, otherwise));
+    function("sticky(targets: Targets, key: ?, otherwise: Target) -> Target", doc).set_into_module(
+        api,
+        |targets: &mut Targets, key: Dynamic, otherwise: Chosen| {
+            targets.bound_to(&key).map_or(otherwise, |position| targets.chosen(position))
+        },
+    );
+    let doc = "Only the one that last served this key, if it is among them, or else all.";
+    function("sticky(targets: Targets, key: ?) -> Targets", doc).set_into_module(
+        api,
+        |targets: &mut Targets, key: Dynamic| {
+            let bound = targets.bound_to(&key);
+            targets.context.note_trait(bound);
+            targets.prefer(|position| Some(position as u32) == bound)
+        },
+    );
     function("chance(probability: float) -> bool", "True with that probability.")
         .set_into_module(api, |probability: f64| fastrand::f64() < probability);
 }

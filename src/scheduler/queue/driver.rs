@@ -7,6 +7,7 @@ use super::line::Place;
 use super::pass::Pass;
 use crate::clock::Seconds;
 use crate::error::Refusal;
+use crate::fleet::Facts;
 use crate::policy::{Conditions, RoutingRequest};
 use crate::scheduler::decide::Deferred;
 use crate::scheduler::decision::{Decision, Hold};
@@ -67,6 +68,7 @@ struct Due {
     id: u64,
     routing: RoutingRequest,
     deferrals: u8,
+    has_batch_waiting: bool,
 }
 
 impl Driver {
@@ -101,7 +103,7 @@ impl Driver {
         self.passes += 1;
         let line = state.queue.line.lock();
         Round {
-            pass: Pass::new(&line, !pool.policy.reads_tenant, self.passes, self.rotated_to),
+            pass: Pass::new(&line, &state.fleet, !pool.policy.orders_tenants, self.passes, self.rotated_to),
             generation: line.generation,
             releases: state.fleet.seen().releases,
             has_free_target: None,
@@ -120,7 +122,7 @@ impl Round {
     fn next_due(&mut self, pool: &Pool, now: Seconds) -> Option<Due> {
         let line = &mut *pool.state.queue.line.lock();
         loop {
-            let id = self.pass.next(line, self.was_held)?;
+            let id = self.pass.next(line, &pool.state.fleet, self.was_held, now)?;
             self.was_held = false;
             let Some(waiter) = line.waiters.get_mut(&id) else { continue };
             waiter.asked_in = self.pass.number;
@@ -131,16 +133,18 @@ impl Round {
                 self.note_hold(hold);
                 continue;
             }
-            return Some(Due { id, routing: waiter.routing.clone(), deferrals: waiter.deferrals });
+            let (routing, deferrals) = (waiter.routing.clone(), waiter.deferrals);
+            return Some(Due { id, routing, deferrals, has_batch_waiting: line.has_batch() });
         }
     }
 
-    fn ask(&mut self, pool: &Pool, Due { id, routing, deferrals }: Due, now: Seconds) {
+    fn ask(&mut self, pool: &Pool, Due { id, routing, deferrals, has_batch_waiting }: Due, now: Seconds) {
         let state = &pool.state;
         let releases = self.releases.filter(|_| self.has_held && deferrals < MAX_DEFERRALS);
         let conditions = Conditions {
             queue_length: state.waiting(),
             held_tokens: Some(self.held_tokens.clone()),
+            has_batch_waiting,
             ..Conditions::default()
         };
         let decision = pool.decide_since(releases, &routing, &conditions, now);
@@ -151,7 +155,7 @@ impl Round {
                 state.deliver(id, Ok(placement));
             }
             Ok(Decision::Refuse(refusal)) => state.deliver(id, Err(refusal)),
-            Ok(Decision::Hold(Hold { order, flow_key, tentative_claim, ends_in, lacks_room })) => {
+            Ok(Decision::Hold(Hold { class, order, flow_key, tentative_claim, ends_in, lacks_room })) => {
                 let hold = LastHold {
                     awaited: tentative_claim.map(|claim| Awaited::new(&claim, &state.fleet, now)),
                     generation: self.generation,
@@ -159,7 +163,7 @@ impl Round {
                     ask_again_at: now + ends_in.unwrap_or_else(|| interval(now - routing.arrived, self.min_interval)),
                 };
                 self.note_hold(hold);
-                self.places.push(Place::new(order, id, flow_key));
+                self.places.push(Place::new(class, routing.request.is_batch, order, id, flow_key));
                 if let Some(waiter) = state.queue.line.lock().waiters.get_mut(&id) {
                     waiter.last_hold = Some(hold);
                 }
@@ -184,8 +188,10 @@ impl Round {
 
     fn has_free_target(&mut self, pool: &Pool, now: Seconds) -> bool {
         *self.has_free_target.get_or_insert_with(|| {
-            let queued = pool.state.fleet.column(&pool.targets, now, |facts| facts.excess_tokens());
-            queued.iter().any(|queued| *queued <= BACKLOGGED_TOKENS)
+            let is_free = |facts: Facts| {
+                facts.excess_tokens() <= BACKLOGGED_TOKENS && !(pool.policy.reads_excess && facts.is_full())
+            };
+            pool.state.fleet.column(&pool.targets, now, |facts| is_free(facts).into()).contains(&1.0)
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::line::{Deliver, Line};
+use super::line::{Deliver, Line, Tenant};
 use crate::clock::Seconds;
 use crate::policy::{Conditions, RoutingRequest};
 use crate::scheduler::decision::{Decision, Outcome};
@@ -12,11 +12,15 @@ use crate::scheduler::pool::{Pool, PoolState};
 pub struct Ticket {
     state: PoolState,
     id: u64,
+    tenant: Tenant,
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.state.edit_line(|line| line.remove(self.id));
+        if let Some(tenant) = &self.tenant {
+            self.state.fleet.tenants(|tenants| tenants.end_wait(tenant));
+        }
     }
 }
 
@@ -43,9 +47,13 @@ impl Pool {
     /// is ahead. A later pass calls `deliver`, or drops it if the pool is removed.
     pub fn wait(&self, routing: RoutingRequest, now: Seconds, deliver: Deliver) -> Ticket {
         let share = routing.request.tenant.as_deref().and_then(|tenant| self.shares.get(tenant)).map_or(1.0, |it| *it);
+        let tenant = routing.request.tenant.clone();
+        if let Some(tenant) = &tenant {
+            self.state.fleet.tenants(|tenants| tenants.begin_wait(tenant, now));
+        }
         let id = self.state.edit_line(|line| line.push(routing, share, deliver, now));
         self.state.fleet.signal_change();
-        Ticket { state: self.state.clone(), id }
+        Ticket { state: self.state.clone(), id, tenant }
     }
 }
 
@@ -71,7 +79,7 @@ impl PoolState {
         let waiter = self.edit_line(|line| {
             let waiter = line.remove(id)?;
             if outcome.is_ok() {
-                line.charge(&waiter.routing);
+                line.note_turn(&waiter.routing);
             }
             Some(waiter)
         });

@@ -1,7 +1,7 @@
 //! Who waits, and in what order.
 //!
 //! Waiters that look alike to the script share a lane, in which the lowest order is first. A busy rank therefore stalls
-//! only its own lane. Each tenant has lanes of its own, and an account of the service that it has had.
+//! only its own lane. Each tenant has lanes of its own.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
@@ -16,10 +16,9 @@ use crate::config::Limits;
 use crate::policy::RoutingRequest;
 use crate::scheduler::decision::Outcome;
 
-/// The service that a tenant can make up for, having been passed over while its targets were busy.
-const MAX_CREDIT_TOKENS: f64 = 1e6;
-/// An answer is reckoned at its limit, but at no more than this.
-const USUAL_OUTPUT_TOKENS: f64 = 1024.0;
+/// Batch traffic that has waited this long gets a turn after so many of its tenant's other requests.
+const BATCH_PATIENCE: Seconds = 5.0;
+const TURNS_BEFORE_BATCH: u32 = 9;
 
 pub type Deliver = Box<dyn FnOnce(Outcome) + Send>;
 pub type Tenant = Option<Arc<str>>;
@@ -49,6 +48,8 @@ impl Queue {
 /// A place in a lane. Equal orders keep their order of arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
+    pub class: i64,
+    pub is_batch: bool,
     order: i64,
     pub id: u64,
     pub lane: u64,
@@ -73,8 +74,10 @@ struct Account {
     /// Those of its waiters that have a place, and their bodies.
     requests: usize,
     bytes: usize,
-    /// The tokens that it has been served, divided by its share.
-    served: f64,
+    /// Its batch requests that wait, and since when there have always been some.
+    batch_waiters: usize,
+    batch_since: Seconds,
+    turns_since_batch: u32,
 }
 
 #[derive(Default)]
@@ -88,20 +91,19 @@ pub struct Line {
     /// Counts the new versions of the pool.
     pub generation: u64,
     accounts: BTreeMap<Tenant, Account>,
-    /// The most that any tenant had been served when it was last served again.
-    virtual_time: f64,
+    batch_waiters: usize,
     last_id: u64,
 }
 
 impl Place {
-    pub fn new(order: f64, id: u64, lane: u64) -> Self {
-        Self { order: sortable(order), id, lane }
+    pub fn new(class: f64, is_batch: bool, order: f64, id: u64, lane: u64) -> Self {
+        Self { class: sortable(class), is_batch, order: sortable(order), id, lane }
     }
 }
 
 impl Waiter {
     fn bytes(&self) -> usize {
-        self.routing.request.body.text().len()
+        self.routing.request.body.size()
     }
 }
 
@@ -112,9 +114,12 @@ impl Line {
         if !self.is_closed {
             let account = self.accounts.entry(routing.request.tenant.clone()).or_default();
             account.share = share;
-            if account.requests == 0 {
-                // An idle tenant saves nothing up.
-                account.served = account.served.max(self.virtual_time);
+            if routing.request.is_batch {
+                if account.batch_waiters == 0 {
+                    account.batch_since = now;
+                }
+                account.batch_waiters += 1;
+                self.batch_waiters += 1;
             }
             let waiter =
                 Waiter { routing, deliver, deferrals: 0, asked_in: 0, last_hold: None, since: now, place: None };
@@ -126,7 +131,13 @@ impl Line {
 
     pub fn remove(&mut self, id: u64) -> Option<Waiter> {
         self.put(id, None);
-        self.waiters.remove(&id)
+        let waiter = self.waiters.remove(&id)?;
+        let request = &waiter.routing.request;
+        if let Some(account) = self.accounts.get_mut(&request.tenant).filter(|_| request.is_batch) {
+            account.batch_waiters -= 1;
+            self.batch_waiters -= 1;
+        }
+        Some(waiter)
     }
 
     /// Moves a waiter to a place, or out of its lane.
@@ -158,19 +169,21 @@ impl Line {
         }
     }
 
-    /// Charges a request that has been given its targets to its tenant.
-    pub fn charge(&mut self, routing: &RoutingRequest) {
-        let request = &routing.request;
-        let Some(account) = self.accounts.get_mut(&request.tenant).filter(|_| request.tenant.is_some()) else { return };
-        let output = request.max_tokens().unwrap_or(USUAL_OUTPUT_TOKENS).clamp(1.0, USUAL_OUTPUT_TOKENS);
-        account.served = account.served.max(self.virtual_time - MAX_CREDIT_TOKENS);
-        self.virtual_time = self.virtual_time.max(account.served);
-        account.served += (f64::from(request.rough_tokens()) + output.max(1.0)) / account.share;
+    /// Notes that a waiter has been given its targets.
+    pub fn note_turn(&mut self, routing: &RoutingRequest) {
+        let Some(account) = self.accounts.get_mut(&routing.request.tenant) else { return };
+        account.turns_since_batch =
+            if routing.request.is_batch { 0 } else { account.turns_since_batch.saturating_add(1) };
     }
 
-    /// The tenant for which this is lowest has the next turn.
-    pub fn served(&self, tenant: &Tenant) -> i64 {
-        sortable(self.accounts.get(tenant).map_or(0.0, |account| account.served))
+    pub fn has_batch(&self) -> bool {
+        self.batch_waiters > 0
+    }
+
+    /// Whether the tenant's batch traffic is to go before its other requests, lest it starve.
+    pub fn is_batch_due(&self, tenant: &Tenant, now: Seconds) -> bool {
+        let Some(account) = self.accounts.get(tenant) else { return false };
+        account.turns_since_batch >= TURNS_BEFORE_BATCH && now - account.batch_since >= BATCH_PATIENCE
     }
 
     /// Each tenant that has a lane, with the first of each of its lanes.
@@ -211,7 +224,7 @@ impl Line {
 }
 
 /// An integer that sorts as the float does.
-fn sortable(number: f64) -> i64 {
+pub fn sortable(number: f64) -> i64 {
     let bits = number.to_bits() as i64;
     if bits < 0 { bits ^ i64::MAX } else { bits }
 }

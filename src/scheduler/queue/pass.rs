@@ -6,7 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use super::line::{Line, Place, Tenant};
+use super::line::{Line, Place, Tenant, sortable};
+use crate::clock::Seconds;
+use crate::fleet::Fleet;
 
 /// Holds after which a pass gives up, shared out among the lanes, but at least `HOLDS_PER_LANE` for each that it asks.
 const HOLDS_PER_PASS: usize = 64;
@@ -24,9 +26,31 @@ struct Front {
 }
 
 /// Lanes that go by their orders alone: one tenant's, or everyone's.
+#[derive(Default)]
 struct Group {
-    fronts: BinaryHeap<Reverse<Front>>,
+    interactive: BinaryHeap<Reverse<Front>>,
+    batch: BinaryHeap<Reverse<Front>>,
     holds: usize,
+}
+
+impl Group {
+    fn push(&mut self, front: Front) {
+        let fronts = if front.place.is_batch { &mut self.batch } else { &mut self.interactive };
+        fronts.push(Reverse(front));
+    }
+
+    /// Within a class, batch traffic comes last unless it is due.
+    fn pop(&mut self, line: &Line, now: Seconds) -> Option<Front> {
+        let is_batch_next = match (self.batch.peek(), self.interactive.peek()) {
+            (Some(Reverse(batch)), Some(Reverse(other))) if batch.place.class == other.place.class => {
+                line.is_batch_due(&batch.tenant, now)
+            }
+            (Some(Reverse(batch)), Some(Reverse(other))) => batch.place.class < other.place.class,
+            (batch, _) => batch.is_some(),
+        };
+        let fronts = if is_batch_next { &mut self.batch } else { &mut self.interactive };
+        fronts.pop().map(|Reverse(front)| front)
+    }
 }
 
 pub struct Pass {
@@ -45,28 +69,28 @@ pub struct Pass {
 
 impl Pass {
     /// With `by_tenant`, tenants take turns by their shares, and orders count only within a tenant.
-    pub fn new(line: &Line, by_tenant: bool, number: u64, rotated_to: u64) -> Self {
+    pub fn new(line: &Line, fleet: &Fleet, by_tenant: bool, number: u64, rotated_to: u64) -> Self {
         let mut groups = Vec::<Group>::new();
         let mut turns = BinaryHeap::new();
         for (tenant, fronts) in line.fronts() {
-            let fronts = fronts.map(|place| Reverse(Front { place, holds: 0, tenant: tenant.clone() }));
-            match groups.first_mut().filter(|_| !by_tenant) {
-                Some(everyone) => everyone.fronts.extend(fronts),
-                None => {
-                    turns.push(Reverse((line.served(tenant), groups.len())));
-                    groups.push(Group { fronts: fronts.collect(), holds: 0 });
-                }
+            if by_tenant || groups.is_empty() {
+                turns.push(Reverse((served(fleet, tenant), groups.len())));
+                groups.push(Group::default());
+            }
+            let group = groups.last_mut().expect("a group");
+            for place in fronts {
+                group.push(Front { place, holds: 0, tenant: tenant.clone() });
             }
         }
-        let lanes: usize = groups.iter().map(|group| group.fronts.len()).sum();
+        let lanes: usize = groups.iter().map(|group| group.interactive.len() + group.batch.len()).sum();
         let holds_per_lane = (HOLDS_PER_PASS / lanes.max(1)).max(HOLDS_PER_LANE);
         let rotations_left = ROTATED_PER_PASS;
         Self { number, rotated_to, groups, turns, holds_per_lane, asked: None, rotations_left, newcomers: None }
     }
 
     /// The next waiter to ask about. `was_held` is what became of the last.
-    pub fn next(&mut self, line: &mut Line, was_held: bool) -> Option<u64> {
-        self.next_in_order(line, was_held)
+    pub fn next(&mut self, line: &mut Line, fleet: &Fleet, was_held: bool, now: Seconds) -> Option<u64> {
+        self.next_in_order(line, fleet, was_held, now)
             .or_else(|| self.next_in_rotation(line))
             .or_else(|| self.newcomers.get_or_insert_with(|| std::mem::take(&mut line.fresh)).pop_front())
     }
@@ -76,22 +100,22 @@ impl Pass {
         self.asked.as_ref().map(|(_, front)| front.holds)
     }
 
-    fn next_in_order(&mut self, line: &Line, was_held: bool) -> Option<u64> {
+    fn next_in_order(&mut self, line: &Line, fleet: &Fleet, was_held: bool, now: Seconds) -> Option<u64> {
         if let Some((index, Front { place, holds, tenant })) = self.asked.take() {
             let holds_per_group = (MAX_HOLDS / self.groups.len()).max(HOLDS_PER_LANE);
             let group = &mut self.groups[index];
             let holds = holds + usize::from(was_held);
             group.holds += usize::from(was_held);
             if group.holds < holds_per_group {
-                self.turns.push(Reverse((line.served(&tenant), index)));
+                self.turns.push(Reverse((served(fleet, &tenant), index)));
             }
             if let Some(place) = line.behind(&tenant, place).filter(|_| holds < self.holds_per_lane) {
-                group.fronts.push(Reverse(Front { place, holds, tenant }));
+                group.push(Front { place, holds, tenant });
             }
         }
         loop {
             let Reverse((_, index)) = self.turns.pop()?;
-            if let Some(Reverse(front)) = self.groups[index].fronts.pop() {
+            if let Some(front) = self.groups[index].pop(line, now) {
                 return Some(self.asked.insert((index, front)).1.place.id);
             }
         }
@@ -106,4 +130,9 @@ impl Pass {
         }
         next
     }
+}
+
+/// The tenant for which this is lowest has the next turn.
+fn served(fleet: &Fleet, tenant: &Tenant) -> i64 {
+    sortable(tenant.as_deref().map_or(0.0, |tenant| fleet.tenants(|tenants| tenants.served(tenant))))
 }

@@ -2,31 +2,51 @@
 
 use twox_hash::XxHash3_64;
 
+use super::{Request, mix};
 use crate::json::{self, Token, Value};
-use crate::request::{Request, mix};
+
+pub struct Conversation {
+    pub key: u64,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// The request has a session id or an earlier answer, so its key is that of the turns before.
+    Known,
+    /// The user's first words, after a system prompt.
+    First,
+    /// The user's words alone: a first turn, or a whole history in one piece of text.
+    Bare,
+}
+
+pub fn key(request: &Request) -> u64 {
+    of(request).key
+}
 
 /// The key comes from the session's id, or else from what the user said before the first answer. The system prompt is
 /// left out, since many conversations share one, and some clients change theirs with each turn.
-pub fn key(request: &Request) -> u64 {
+pub fn of(request: &Request) -> Conversation {
     let mut key = 0;
     let mut add = |text: &[u8]| key = mix(key ^ XxHash3_64::oneshot(text));
     add(request.tenant.as_deref().unwrap_or_default().as_bytes());
     if let Some(session) = request.session() {
         add(session.as_bytes());
-        return key;
+        return Conversation { key, stage: Stage::Known };
     }
     add(request.string("user").unwrap_or_default().as_bytes());
+    let mut stage = Stage::Bare;
     let prompt = request.route.prompt.iter().filter(|name| !matches!(**name, "tools" | "system" | "instructions"));
     for field in prompt.filter_map(|name| request.body.get(name)) {
         let mut is_answered = false;
         field.for_each_item(|item| match speaker(item) {
             _ if is_answered => {}
-            Speaker::Operator => {}
+            Speaker::Operator => stage = Stage::First,
             Speaker::User => for_each_text(item, &mut add),
-            Speaker::Model => is_answered = true,
+            Speaker::Model => (is_answered, stage) = (true, Stage::Known),
         });
     }
-    key
+    Conversation { key, stage }
 }
 
 enum Speaker {
