@@ -17,7 +17,7 @@ fn events(stream: &[u8]) -> Vec<Option<Value>> {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [choice, answer @ ..] = input else { return };
     let (choice, answer) = (usize::from(*choice), Bytes::copy_from_slice(answer));
-    let editor = |name, unasked| Editor::new(Meter::of_kind(KINDS[choice % 6], choice / 64), name, unasked);
+    let editor = |name, unasked| Editor::new(Meter::new(KINDS[choice % 6], choice / 64), name, unasked);
 
     // An editor with nothing to edit changes no byte.
     assert_eq!(editor(None, Unasked::default()).whole(answer.clone()), answer);

@@ -225,7 +225,7 @@ impl Checker {
         let engine = probe::identify(&list, check.stated);
         self.engine = engine;
         let (mut description, route) = match engine {
-            Engine::Openai if check.is_hosted => probe::describe_hosted(&prober, &list).await?,
+            Engine::Openai if check.is_hosted => probe::describe_hosted(&list),
             _ => probe::describe(&prober, &list, engine, self.has_listed).await?,
         };
         self.has_listed |= !description.models.is_empty();

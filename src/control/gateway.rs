@@ -67,7 +67,7 @@ impl Gateway {
     /// has the model, the workers have answered without it, or a short time has passed.
     pub async fn look_for_model(&self, model: &str) {
         // A lone pool takes any name, so its clients may always send one that no worker lists.
-        if self.snapshot.load().has_lone_pool() && !self.lookup.is_worth_asking_for(model) {
+        if self.snapshot.load().pools.len() == 1 && !self.lookup.is_worth_asking_for(model) {
             return;
         }
         let search = async {

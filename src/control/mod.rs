@@ -42,7 +42,7 @@ pub use client::ControlRequest;
 pub use gateway::{Gateway, Reloads};
 pub use names::{Destination, PublicModel};
 pub use settings::{ADMIN_TOKEN_VARIABLE, Settings};
-pub use snapshot::{Metering, ServedPool, Snapshot};
+pub use snapshot::{Metering, ServedPool, Snapshot, unknown_model};
 pub use source::ConfigSource;
 pub use tenants::Tenant;
 pub use unserved::Offers;

@@ -62,9 +62,9 @@ impl PublicModel {
         self.routes().chain(&self.retired).chain(&self.fallbacks)
     }
 
-    /// Whether a place is in a pool that only the fallbacks name.
-    pub fn is_fallback(&self, place: &Destination) -> bool {
-        self.routes().chain(&self.retired).all(|route| route.pool != place.pool)
+    /// Whether a pool is one that no route names.
+    pub fn is_fallback(&self, pool: &str) -> bool {
+        self.routes().chain(&self.retired).all(|route| *route.pool != *pool)
     }
 
     pub fn is_split(&self) -> bool {

@@ -24,8 +24,6 @@ pub struct Snapshot {
     /// The `[models]` tables, whose names come before the workers' own.
     public: HashMap<String, Arc<PublicModel>, foldhash::fast::RandomState>,
     by_model: HashMap<String, Claims, foldhash::fast::RandomState>,
-    /// The position of the pool that takes any name, if it is the only one apart from hosted APIs.
-    lone: Option<usize>,
 }
 
 /// The pools that have one model.
@@ -82,7 +80,7 @@ impl ServedPool {
     }
 
     /// Whether a request for `model` could go to a target that is not among those `tried`.
-    fn can_take(&self, model: &str, tried: &[u64]) -> bool {
+    pub fn can_take(&self, model: &str, tried: &[u64]) -> bool {
         self.has_target(model, |target| !tried.contains(&target.id))
     }
 
@@ -156,10 +154,9 @@ impl Snapshot {
                 by_model.entry(name.clone()).or_insert_with(unclaimed).pools.push(at);
             }
         }
-        let own = Vec::from_iter((0..pools.len()).filter(|at| pools.len() == 1 || !pools[*at].is_hosted));
         let public = settings.config.models.iter();
         let public = public.map(|(name, stated)| (name.clone(), PublicModel::new(name, stated).into())).collect();
-        Self { public, by_model, lone: (own.len() == 1).then(|| own[0]), settings, pools }
+        Self { public, by_model, settings, pools }
     }
 
     pub fn public(&self, name: &str) -> Option<&Arc<PublicModel>> {
@@ -169,11 +166,6 @@ impl Snapshot {
     /// The name under which a pool has this model, if one does.
     pub fn listed_name(&self, model: &str) -> Option<&Arc<str>> {
         by_model(&self.by_model, model).map(|claims| &claims.model)
-    }
-
-    /// Whether one pool takes every name.
-    pub(super) fn has_lone_pool(&self) -> bool {
-        self.lone.is_some()
     }
 
     pub fn pool(&self, name: &str) -> Option<&Arc<ServedPool>> {
@@ -188,7 +180,7 @@ impl Snapshot {
     pub fn is_unknown(&self, model: &str) -> bool {
         let workers = || self.own_pools().flat_map(|served| &served.pool.workers);
         by_model(&self.by_model, model).is_none()
-            && (self.lone.is_none() || workers().any(|worker| !worker.models.is_empty()))
+            && (self.pools.len() > 1 || workers().any(|worker| !worker.models.is_empty()))
             && !workers().any(|worker| lists(worker, model))
     }
 
@@ -203,17 +195,17 @@ impl Snapshot {
             return Ok(lone);
         }
         let Some(model) = model else {
-            let default = self.settings.config.pools.values().position(|pool| pool.default).or(self.lone);
+            let default = self.settings.config.pools.values().position(|pool| pool.default);
             return default.map(|at| &self.pools[at]).ok_or_else(|| Refusal::invalid("The request needs a `model`."));
         };
         let choose = |Claims { pools, .. }: &Claims| {
             let able = pools.iter().find(|at| pools.len() == 1 || self.pools[**at].can_take(model, tried));
             *able.unwrap_or(&pools[0])
         };
-        if let Some(at) = by_model(&self.by_model, model).map(choose).or(self.lone) {
+        if let Some(at) = by_model(&self.by_model, model).map(choose) {
             return Ok(&self.pools[at]);
         }
-        if self.own_pools().any(|served| served.models.is_empty() && !served.pool.can_serve()) {
+        if self.pools.iter().any(|served| served.models.is_empty() && !served.pool.can_serve()) {
             let message = format!("No worker that is up has the model `{}`.", excerpt(model));
             return Err(Refusal::unavailable("no_worker", message));
         }
@@ -249,7 +241,7 @@ fn stated_card(name: &str) -> Value {
     json!({"id": name, "object": "model", "created": 0, "owned_by": "shunter"})
 }
 
-fn unknown_model(model: &str) -> Refusal {
+pub fn unknown_model(model: &str) -> Refusal {
     Refusal::not_found("model_not_found", format!("The model `{}` does not exist.", excerpt(model)))
 }
 

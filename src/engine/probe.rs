@@ -55,9 +55,10 @@ pub async fn describe(
     Ok((description, health))
 }
 
-/// A hosted API is asked only for its models. Its health route, if it has one, may generate a token that we pay for.
-pub async fn describe_hosted(pages: &impl Pages, list: &ModelList) -> Result<(Description, HealthRoute), ProbeError> {
-    Ok((as_listed(list, Engine::Openai), openai::probe::confirm(pages, list, None, false).await?))
+/// A hosted API is asked only for its models, and need not have a list. Its health route, if it has one, may generate a
+/// token that we pay for.
+pub fn describe_hosted(list: &ModelList) -> (Description, HealthRoute) {
+    (as_listed(list, Engine::Openai), HealthRoute { path: openai::models::PATH, status: list.page.status })
 }
 
 fn as_listed(list: &ModelList, engine: Engine) -> Description {

@@ -82,11 +82,6 @@ impl Ledger {
         tokens.output += output.unwrap_or(0);
     }
 
-    /// Enters the cache hit that a prefill worker has reported.
-    pub fn enter_hit(&self, labels: Labels, cached: u64) {
-        self.0.lock().row(labels).reported.cached += cached;
-    }
-
     pub fn enter_fallback(&self, labels: Labels, cause: &'static str) {
         increment(&mut self.0.lock().row(labels).fallbacks, cause);
     }

@@ -1,8 +1,8 @@
 //! Fills in a request's summary as it goes, and hands it to `observe` at the end.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use pingora::http::RequestHeader;
@@ -41,6 +41,12 @@ pub enum Progress {
     },
 }
 
+impl Progress {
+    pub fn has_output(self) -> bool {
+        matches!(self, Self::Answered { reported, .. } if reported.output > Some(0))
+    }
+}
+
 pub struct Account {
     pub summary: Summary,
     /// Health checks are not counted.
@@ -53,6 +59,8 @@ pub struct Account {
     pub progress: Progress,
     /// The target that computed the prompt, whose cache hits the answer reports.
     prefilled_by: Option<Target>,
+    /// Where prefill leaves the cache hit, if decode's figure for it is false.
+    pub prefill_hit: Option<Arc<OnceLock<u64>>>,
     connector: Connector,
     recorded: Option<Box<Recorded>>,
 }
@@ -70,6 +78,7 @@ impl Account {
             kind: Kind::Utility,
             progress: Progress::None,
             prefilled_by: None,
+            prefill_hit: None,
             connector: Connector::default(),
             recorded: None,
         }
@@ -153,6 +162,8 @@ impl Account {
         self.summary.estimated_tokens = first.claim.tokens;
         self.summary.predicted_cached_tokens = first.claim.cached;
         self.prefilled_by = Some(first.target().clone());
+        let is_overstated = prefill.is_some() && decode_overstates_hits(first.target().worker.engine, self.connector);
+        self.prefill_hit = is_overstated.then(Arc::default);
     }
 
     pub fn close(&mut self, id: &[u8], gateway: &Gateway) {
@@ -162,13 +173,9 @@ impl Account {
         let mut summary = std::mem::take(&mut self.summary);
         summary.id = id.into();
         summary.duration = clock::now() - summary.started;
-        // The prefill leg has counted the true figure.
-        if summary.prefill.is_some()
-            && self.prefilled_by.as_ref().is_some_and(|it| decode_overstates_hits(it.worker.engine, self.connector))
-        {
-            summary.usage.cached = None;
-        }
-        if let (Some(fleet), Some(target)) = (&self.fleet, &self.prefilled_by)
+        if let Some(hit) = &self.prefill_hit {
+            summary.usage.cached = summary.usage.prompt.and(hit.get().copied());
+        } else if let (Some(fleet), Some(target)) = (&self.fleet, &self.prefilled_by)
             && let Usage { prompt: Some(prompt), cached: Some(cached), .. } = summary.usage
         {
             fleet.count_hits(target, prompt, cached);

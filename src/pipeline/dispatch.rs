@@ -6,12 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
-use pingora::http::RequestHeader;
 use smallvec::SmallVec;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::answer::Answer;
-use super::client::Client;
 use super::editor::Editor;
 use super::failure::{Cause, Failure, record_refusal};
 use super::inspector::ResponseInspector;
@@ -19,8 +17,9 @@ use super::linger::LingeringPrefill;
 use super::meter::Meter;
 use super::redact::Redactor;
 use super::search::Search;
+use super::sender::{Handling, Sender, is_background};
 use super::watchdog::Watchdog;
-use super::{headers, hosted, preamble};
+use super::{hosted, preamble};
 use crate::clock::{self, Seconds};
 use crate::control::{Metering, ServedPool};
 use crate::engine::plan::{Leg, Order, Plan};
@@ -28,9 +27,9 @@ use crate::engine::sglang::reply::PromptLogprobs;
 use crate::engine::usage::Unasked;
 use crate::engine::{self, sanitize, vllm};
 use crate::error::Refusal;
-use crate::fleet::{Lease, Target};
+use crate::fleet::Lease;
 use crate::json::{Edits, Value};
-use crate::observe::{Labels, Summary, Usage};
+use crate::observe::Usage;
 use crate::request::{Kind, Request};
 use crate::scheduler::Placement;
 use crate::throttle::throttled;
@@ -52,43 +51,6 @@ const COPIED_BYTES: usize = 8 << 10;
 /// An answer that is larger than this is edited on another thread, where it cannot hold up other clients' tokens.
 const EDITED_INLINE: usize = 1 << 20;
 
-/// What the name that a request came under means for each of its attempts.
-#[derive(Default)]
-pub struct Handling {
-    /// The name that its answer must carry.
-    pub public_name: Option<Arc<str>>,
-    /// Whether it is at a fallback, which must not get the key that the client has for its route.
-    pub is_fallback: bool,
-}
-
-/// The exchange on whose behalf an attempt is sent.
-pub struct Sender<'a> {
-    pub head: &'a RequestHeader,
-    pub client: &'a Client,
-    pub handling: &'a Handling,
-    pub summary: &'a Summary,
-}
-
-impl Sender<'_> {
-    fn head_for(&self, search: &Search, target: &Target, rank: Option<i64>) -> Vec<u8> {
-        let path = self.head.uri.path_and_query().map_or("/", |path| path.as_str());
-        let mut lines = target.worker.endpoint.head(self.head.method.as_str(), path);
-        let (sent, key) = (&search.request().headers, search.served.key.as_deref());
-        let hides_key = self.handling.is_fallback && key.is_none();
-        let mut append = headers::appending_to(&mut lines);
-        if search.served.is_hosted {
-            hosted::for_each_header(sent, key, append);
-        } else {
-            headers::for_worker(sent, self.client, key, rank, move |name, value| {
-                if !(hides_key && name == "authorization") {
-                    append(name, value);
-                }
-            });
-        }
-        lines
-    }
-}
-
 /// One attempt's requests to its workers.
 pub struct Dispatch {
     prefill: Option<Box<Outgoing>>,
@@ -108,8 +70,8 @@ struct Outgoing {
     /// For a decode leg that prefill must outlive: whether its worker has the request, and has not failed it.
     is_pending: Option<Arc<AtomicBool>>,
     editor: Option<Box<Editor>>,
-    /// For a prefill leg whose figure for cache hits is the only true one: whom to count them for.
-    hits_labels: Option<Box<Labels>>,
+    /// For a prefill leg whose figure for cache hits is the only true one: where that goes.
+    hit: Option<Arc<OnceLock<u64>>>,
 }
 
 impl Dispatch {
@@ -144,17 +106,15 @@ impl Dispatch {
                 trusted,
                 is_pending: None,
                 editor: None,
-                hits_labels: None,
+                hit: None,
             }
         };
         let mut prefill = plan.prefill.zip(placement.prefill).map(outgoing).map(Box::new);
-        if let Some(leg) = &mut prefill
-            && engine::plan::decode_overstates_hits(leg.lease.target().worker.engine, served.pool.connector)
-        {
-            leg.hits_labels = Some(Labels::of(sender.summary).into());
+        if let Some(leg) = &mut prefill {
+            leg.hit = sender.prefill_hit.clone();
         }
         let mut main = outgoing((plan.main, placement.main));
-        main.add_editor(sender.handling.public_name.as_deref());
+        main.add_editor(sender.handling);
         Ok(Self { prefill, main, order: plan.order })
     }
 
@@ -242,11 +202,11 @@ async fn together(
 
 impl Outgoing {
     /// Gives the leg an editor if its answer must be renamed or read exactly, and asks for the usage that it will read.
-    fn add_editor(&mut self, public_name: Option<&str>) {
+    fn add_editor(&mut self, handling: &Handling) {
         let request = &*self.request;
-        let is_list =
-            request.route.kind == Kind::Generate && (request.batch_size.is_some() || request.samples_several());
-        let is_read = request.route.kind != Kind::Utility && (self.served.metering != Metering::Glance || is_list);
+        let (kind, public_name) = (handling.counted_as(request), handling.public_name.as_deref());
+        let is_list = kind == Kind::Generate && (request.batch_size.is_some() || request.samples_several());
+        let is_read = kind != Kind::Utility && (self.served.metering != Metering::Glance || is_list);
         if !is_read && public_name.is_none() {
             return;
         }
@@ -254,7 +214,10 @@ impl Outgoing {
         if self.served.metering == Metering::Ask {
             unasked = engine::usage::ask(request, self.lease.target().worker.engine, &mut self.edits);
         }
-        self.editor = Some(Editor::new(Meter::new(request), public_name, unasked).into());
+        // SGLang's own route lists each sample as an answer of its own.
+        let samples = request.body.get("n").and_then(Value::as_number).filter(|_| kind != Kind::Generate);
+        self.editor =
+            Some(Editor::new(Meter::new(kind, samples.map_or(1, |count| count as usize)), public_name, unasked).into());
     }
 
     /// Sends the leg, and waits for a stream's first token or the first bytes of any other answer.
@@ -285,8 +248,7 @@ impl Outgoing {
         }
         let route = self.request.route;
         // A background response's client needs the id in the first event, to cancel it or come back to it.
-        let is_background = || self.request.body.get("background").is_some_and(Value::is_true);
-        if !(reply.is_event_stream && route.generates()) || is_background() {
+        if !(reply.is_event_stream && route.generates()) || is_background(&self.request) {
             reply.peek().await?;
             return Ok(reply);
         }
@@ -308,8 +270,8 @@ impl Outgoing {
     async fn run_to_end(mut self) -> Result<Bytes, Box<Failure>> {
         match self.read_whole().await {
             Ok(whole) => {
-                if let Some(labels) = self.hits_labels.take() {
-                    self.count_hits(&whole, *labels);
+                if let Some(hit) = self.hit.take() {
+                    self.count_hits(&whole, &hit);
                 }
                 self.lease.complete(clock::now(), 1);
                 Ok(whole)
@@ -319,13 +281,13 @@ impl Outgoing {
     }
 
     /// Counts the cache hit that prefill's `reply` reports.
-    fn count_hits(&mut self, reply: &[u8], labels: Labels) {
+    fn count_hits(&mut self, reply: &[u8], hit: &OnceLock<u64>) {
         let mut inspector = ResponseInspector::new(self.request.route.kind, false, false);
         inspector.observe(reply);
         if let Usage { prompt: Some(prompt), cached: Some(cached), .. } = inspector.usage() {
             self.lease.saw_usage(prompt, cached);
             self.lease.fleet().count_hits(self.lease.target(), prompt, cached);
-            self.served.metrics.ledger.enter_hit(labels, cached);
+            _ = hit.set(cached);
         }
     }
 

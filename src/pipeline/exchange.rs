@@ -4,22 +4,22 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use bytes::Bytes;
 use http::StatusCode;
 
 use super::account::{Account, Progress};
 use super::answer::Answer;
 use super::client::Client;
-use super::dispatch::{Dispatch, Handling, Sender};
+use super::dispatch::Dispatch;
 use super::downstream::Downstream;
-use super::failure::{Failure, Fault, Interruption, record_failure};
+use super::failure::{Failure, Fault};
+use super::fallback::{Departure, Traveller};
 use super::itinerary::{Itinerary, Setback};
 use super::keep_alive::KeepAlive;
-use super::pump::ResponsePump;
 use super::quarantine::Quarantine;
-use super::resume::{self, Moved, Resumable, Rewriter};
+use super::resume::{self, Resumable, Rewriter};
 use super::retry::Retries;
 use super::search::Search;
+use super::sender::{Handling, Sender, is_background};
 use super::sink::Stop;
 use super::stored::STORED_RESPONSES;
 use super::watchdog::Alarm;
@@ -49,7 +49,12 @@ pub struct Exchange {
     pub(super) itinerary: Option<Box<Itinerary>>,
     demand: Option<DemandToken>,
     /// The demand on a pool that the request has left for a fallback.
-    pub(super) displaced_demand: Option<DemandToken>,
+    displaced_demand: Option<DemandToken>,
+}
+
+enum Fell {
+    Back,
+    Nowhere,
 }
 
 impl Pipeline {
@@ -89,7 +94,10 @@ impl Exchange {
     /// Picks targets, sends each its leg with the rank and bootstrap fields injected, and relays the answer. It goes
     /// round again for as long as a failure can be hidden from the client.
     pub async fn attempt(&mut self, downstream: &mut impl Downstream, mut search: Search) -> Result<(), Stop> {
-        self.account.kind = search.request().route.kind;
+        if is_background(search.request()) {
+            self.handling.background = Some(Arc::default());
+        }
+        self.account.kind = self.handling.counted_as(search.request());
         let is_stored = search.request().body.get("store").is_none_or(|store| store.is_true());
         if search.request().stream && search.request().route.generates() {
             self.keep_alive = KeepAlive::every(self.timeouts().keep_alive.as_seconds(), search.routing.arrived);
@@ -99,15 +107,13 @@ impl Exchange {
         let answer = loop {
             let rewriter = resumable.as_mut().map(|resumable| &mut resumable.rewriter);
             let mut tried = self.try_once(downstream, &mut search, &mut retries, rewriter).await;
-            if let Some(setback) = retries.setback.take() {
-                match Box::pin(self.fall_back(&search, setback)).await {
-                    Ok(Some(next)) => {
-                        search = next;
-                        retries.leave_pool();
+            if let Some(departure) = retries.departure.take() {
+                match Box::pin(self.fall_back(departure, &mut search, &mut retries)).await {
+                    Ok(Fell::Back) => {
                         resumable = self.resumable(&search);
                         continue;
                     }
-                    Ok(None) => {}
+                    Ok(Fell::Nowhere) => {}
                     Err(refusal) => tried = Err(refusal.into()),
                 }
             }
@@ -158,8 +164,8 @@ impl Exchange {
             None if self.itinerary.is_none() => self.place(downstream, search).await,
             None => match Box::pin(self.place_or_leave(downstream, search)).await {
                 Ok(Ok(placement)) => Ok(placement),
-                Ok(Err(setback)) => {
-                    retries.setback = Some(if retries.last.is_some() { Setback::Failed } else { setback });
+                Ok(Err(departure)) => {
+                    retries.departure = Some(departure);
                     return Ok(None);
                 }
                 Err(stop) => Err(stop),
@@ -171,7 +177,7 @@ impl Exchange {
                 return Box::pin(self.give_up(downstream, *failure, search, retries)).await;
             }
             (Err(Stop::Refused(refusal)), None) => {
-                retries.setback = Setback::of_refusal(&refusal);
+                retries.departure = Setback::of_refusal(&refusal).map(Departure::After);
                 return Err(refusal.into());
             }
             (placed, _) => placed?,
@@ -194,7 +200,7 @@ impl Exchange {
                 head: downstream.head(),
                 client: &self.client,
                 handling: &self.handling,
-                summary: &self.account.summary,
+                prefill_hit: self.account.prefill_hit.clone(),
             };
             Dispatch::new(&sender, edited.as_ref().unwrap_or(search), placement)?
         };
@@ -270,8 +276,11 @@ impl Exchange {
         search: &mut Search,
         retries: &mut Retries,
     ) -> Result<Option<Answer>, Stop> {
-        retries.setback = Setback::of_failure(&failure).filter(|setback| self.can_fall_back(search, *setback));
-        if retries.setback.is_none()
+        if let Some(itinerary) = &self.itinerary {
+            let setback = itinerary.setback(&self.pipeline.gateway.snapshot.load(), search, &failure);
+            retries.departure = setback.map(Departure::After);
+        }
+        if retries.departure.is_none()
             && matches!(failure.fault(), Fault::Worker | Fault::Unproven)
             && let Some(lost) = retries.take_lost(search)
         {
@@ -305,22 +314,23 @@ impl Exchange {
         &mut self,
         downstream: &mut impl Downstream,
         search: &mut Search,
-    ) -> Result<Result<Placement, Setback>, Stop> {
+    ) -> Result<Result<Placement, Departure>, Stop> {
         let gateway = &self.pipeline.gateway;
         let itinerary = self.itinerary.as_ref().expect("the caller has looked");
         if let Some(setback) = itinerary.obstacle(&gateway.snapshot.load(), search.request()) {
-            return Ok(Err(setback));
+            return Ok(Err(Departure::After(setback)));
         }
         if let Some(outcome) = search.submit(gateway) {
             return Ok(Ok(outcome?));
         }
         let since = clock::now();
         let request = search.request().clone();
+        let traveller = Traveller { gateway, settings: &self.settings, client: &self.client, itinerary, request };
         let wait = async {
             tokio::select! {
                 biased;
                 outcome = search.wait(gateway) => outcome.map(Ok),
-                setback = itinerary.impatience(gateway, &request) => Ok(Err(setback)),
+                departure = traveller.impatience() => Ok(Err(departure)),
             }
         };
         let waited = self.keep_alive.during(downstream, &self.client, wait).await;
@@ -328,97 +338,34 @@ impl Exchange {
         Ok(waited??)
     }
 
-    async fn relay(
+    /// Puts the request to the next place of its itinerary.
+    async fn fall_back(
         &mut self,
-        downstream: &mut impl Downstream,
-        answer: Answer,
-        resumable: Option<Box<Resumable>>,
-        is_stored: bool,
-    ) -> Result<(), Stop> {
-        let started = self.account.summary.started;
-        // A worker's error is only passed on, and counts for nothing.
-        let is_counted = answer.lease.is_some();
-        let mut pump = ResponsePump::new(
-            answer,
-            resumable,
-            self.account.kind,
-            started,
-            self.timeouts(),
-            self.account.metrics.as_ref(),
-        );
-        let mut head = pump.answer.reply.head.take().expect("an answer is relayed once");
-        if !self.keep_alive.has_committed {
-            self.stamp(&mut head);
-            downstream.write_head(head, pump.answer.length()).await?;
-        }
-        loop {
-            let outcome;
-            (pump, outcome) = downstream.run(pump).await?;
-            let outcome = outcome.map(|chunk| self.take_note(&mut pump, chunk, is_stored));
-            if is_counted {
-                self.account.progress = pump.progress();
-            }
-            self.account.summary.first_token = pump.first_token.map(|at| at - started);
-            self.account.summary.chunks = pump.chunks;
-            match outcome {
-                Ok(chunk) if pump.is_over() => {
-                    self.settle();
-                    return downstream.finish(chunk).await;
-                }
-                Ok(chunk) if chunk.is_empty() => {}
-                Ok(chunk) => downstream.write(chunk).await?,
-                Err(Interruption::Failed(failure)) => {
-                    let refusal = self.fail(&failure);
-                    match Box::pin(self.move_stream(downstream, &mut pump, Some(&failure))).await? {
-                        Moved::Elsewhere => continue,
-                        Moved::Concluded(ending) => {
-                            let ending = pump.accept(ending);
-                            pump.complete();
-                            self.account.progress = pump.progress();
-                            self.settle();
-                            return downstream.finish(ending).await;
-                        }
-                        Moved::Nowhere => {}
-                    }
-                    let event = respond::cut_event(&pump, downstream.head().version, &refusal);
-                    drop(pump);
-                    if let Some(event) = event {
-                        _ = Box::pin(downstream.write(event)).await;
-                    }
-                    return Err(refusal.into());
-                }
-                Err(Interruption::Drained) => _ = Box::pin(self.move_stream(downstream, &mut pump, None)).await?,
-                Err(Interruption::Stopped(stop)) => return Err(stop),
-            }
-        }
-    }
+        departure: Departure,
+        search: &mut Search,
+        retries: &mut Retries,
+    ) -> Result<Fell, Refusal> {
+        let gateway = &self.pipeline.gateway;
+        let Some(itinerary) = &mut self.itinerary else { return Ok(Fell::Nowhere) };
+        let request = search.request().clone();
+        let traveller = Traveller { gateway, settings: &self.settings, client: &self.client, itinerary, request };
+        let Some(transfer) = traveller.leave(departure).await? else { return Ok(Fell::Nowhere) };
+        // A failure may have ejected the route's last target, but it is the failure that the operator must see.
+        let setback = if retries.last.is_some() { Setback::Failed } else { transfer.setback };
+        self.account.fell_back(setback.label(), &transfer.place.model);
+        let snapshot = gateway.snapshot.load();
+        let public = self.handling.public_name.as_ref().and_then(|name| snapshot.public(name));
+        self.handling.is_fallback = public.is_none_or(|public| public.is_fallback(&transfer.place.pool));
+        itinerary.move_to(transfer.place, setback);
 
-    /// Acts on a chunk before the client sees it, so that its next request finds the id known.
-    fn take_note(&mut self, pump: &mut ResponsePump, chunk: Bytes, is_stored: bool) -> Bytes {
-        let summary = &mut self.account.summary;
-        if let Some(id) = pump.inspector.id.take().filter(|_| is_stored) {
-            STORED_RESPONSES.remember(&id, summary, &self.settings.config.limits);
-        }
-        if let Some(error) = pump.inspector.error.take()
-            && pump.answer.reply.status.is_success()
-            && summary.cause.replace("stream_error").is_none()
-        {
-            // The client gets the worker's own event. The target must not look quick for having failed.
-            pump.answer.lease = None;
-            pump.start_redacting();
-            summary.status = error.status().unwrap_or(StatusCode::BAD_GATEWAY);
-            if let Some(fleet) = &self.account.fleet
-                && error.status().is_some_and(|status| status.is_server_error())
-            {
-                let detail = "it reported an error within its stream";
-                record_failure(fleet, &pump.answer.target, self.health(), detail);
-            }
-        }
-        let chunk = pump.accept(chunk);
-        if pump.is_over() {
-            pump.complete();
-        }
-        chunk
+        // A route that is short of workers must go on showing that it is wanted, or nothing would scale it up.
+        let token = self.displaced_demand.take().or(self.demand.take());
+        *search = transfer.search;
+        self.displaced_demand = token.filter(|token| !Arc::ptr_eq(token, &search.served.metrics.demand_token));
+        self.routed(&search.served);
+        retries.leave_pool();
+        retries.reserved = transfer.placement.map(Box::new);
+        Ok(Fell::Back)
     }
 
     /// Holds a failure against whoever is at fault, and gives the gateway's words for it.
@@ -449,7 +396,13 @@ impl Exchange {
 
     /// Counts the request's usage against its tenant. This comes before the client sees the end, so that its next
     /// request finds this one gone.
-    fn settle(&mut self) {
+    pub(super) fn settle(&mut self) {
+        // A background response is counted once, by whichever request first sees its usage.
+        if let Some(id) = self.handling.background.take()
+            && !(self.account.progress.has_output() && STORED_RESPONSES.mark_counted(&id))
+        {
+            self.account.progress = Progress::None;
+        }
         self.account.count_usage();
         self.release();
     }

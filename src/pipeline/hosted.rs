@@ -9,7 +9,7 @@ use crate::upstream::Reply;
 
 /// The headers that choose a version of the API, or the form of the answer.
 const SENT: [&str; 4] = ["accept", "anthropic-beta", "anthropic-version", "openai-beta"];
-const PASSED_BACK: [&str; 3] = ["content-type", "cache-control", "retry-after"];
+const PASSED_BACK: [&str; 4] = ["content-type", "content-encoding", "cache-control", "retry-after"];
 
 pub fn for_each_header(sent: &HeaderMap, key: Option<&str>, mut send: impl FnMut(&str, &[&[u8]])) {
     for name in SENT {
@@ -17,6 +17,7 @@ pub fn for_each_header(sent: &HeaderMap, key: Option<&str>, mut send: impl FnMut
             send(name, &[value.as_bytes()]);
         }
     }
+    send("accept-encoding", &[b"identity"]);
     send("user-agent", &[concat!("shunter/", env!("CARGO_PKG_VERSION")).as_bytes()]);
     if let Some(key) = key {
         send("authorization", &[b"Bearer ", key.as_bytes()]);

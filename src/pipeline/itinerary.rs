@@ -5,8 +5,9 @@ use std::sync::Arc;
 use http::StatusCode;
 
 use super::failure::{Failure, Fault};
+use super::search::Search;
 use crate::config::Period;
-use crate::control::{Destination, Gateway, PublicModel, ServedPool, Snapshot};
+use crate::control::{Destination, PublicModel, ServedPool, Snapshot};
 use crate::error::Refusal;
 use crate::request::Request;
 
@@ -23,24 +24,38 @@ pub enum Setback {
     Spilled,
 }
 
+/// What a pool's targets must be for it to take a request.
+#[derive(Clone, Copy)]
+enum Standard {
+    Healthy,
+    /// They may be ejected.
+    Up,
+}
+
+/// A destination, with its pool.
+pub type Place<'a> = (&'a Destination, &'a Arc<ServedPool>);
+
 pub struct Itinerary {
     name: Arc<str>,
     conversation: u64,
-    spill_after: Option<Period>,
+    pub spill_after: Option<Period>,
     pub current: Destination,
-    /// Whether the current place is one of the name's fallbacks.
-    pub is_at_fallback: bool,
     left: Vec<(Destination, Setback)>,
 }
 
 impl Setback {
     /// `None` if the request would fare no better elsewhere.
-    pub fn of_failure(failure: &Failure) -> Option<Self> {
+    fn of_failure(failure: &Failure, served: &ServedPool) -> Option<Self> {
         if failure.is_too_long() {
             return Some(Self::TooLong);
         }
-        // These tell of a wrong key, a model that has gone, or a server that is overloaded in its own way.
-        let is_the_pools = |status: StatusCode| matches!(status.as_u16(), 401..=405 | 408 | 501..);
+        let is_the_pools = |status: StatusCode| match status.as_u16() {
+            // A pool with no key of its own is sent the client's.
+            401..=403 => served.key.is_some(),
+            // The model has gone, or the server is overloaded in its own way.
+            404 | 405 | 408 | 501.. => true,
+            _ => false,
+        };
         match failure.fault() {
             Fault::Busy | Fault::Unproven | Fault::Worker => Some(Self::Failed),
             Fault::Client if !failure.is_aborted() && failure.cause.status().is_some_and(is_the_pools) => {
@@ -76,62 +91,77 @@ impl Itinerary {
             conversation,
             spill_after: model.spill_after,
             current: model.route(conversation).clone(),
-            is_at_fallback: false,
             left: Vec::new(),
         }
     }
 
-    /// The reason to pass the current place by without trying it, if the request has somewhere else to go.
+    /// The reason to pass the current place by without trying it, if the request has a better one to go to.
     pub fn obstacle(&self, snapshot: &Snapshot, request: &Request) -> Option<Setback> {
-        let setback = obstacle(snapshot.pool(&self.current.pool), &self.current, request)?;
-        self.next(snapshot, request, setback).map(|_| setback)
+        let served = snapshot.pool(&self.current.pool);
+        let setback = obstacle(served, &self.current, request, Standard::Healthy)?;
+        // Targets that are ejected are only left for some that are not.
+        let is_up = obstacle(served, &self.current, request, Standard::Up).is_none();
+        let standard = if is_up { Standard::Healthy } else { Standard::Up };
+        self.onward(snapshot, request, standard).next().map(|_| setback)
     }
 
-    /// The next place that could take the request. One that it has spilled from comes last, and the rest only once.
-    pub fn next<'a>(
+    /// The reason to leave after a failure, if the request has another place to go to.
+    pub fn setback(&self, snapshot: &Snapshot, search: &Search, failure: &Failure) -> Option<Setback> {
+        // A fallback may refuse what the route that the request has spilled from would take.
+        let has_spilled = self.left.last().is_some_and(|(_, setback)| *setback == Setback::Spilled);
+        let setback = Setback::of_failure(failure, &search.served).or(has_spilled.then_some(Setback::Failed))?;
+        self.next(snapshot, search.request()).map(|_| setback)
+    }
+
+    /// The next place that could take the request. One whose targets are all ejected is a last resort.
+    pub fn next<'a>(&self, snapshot: &'a Snapshot, request: &Request) -> Option<Place<'a>> {
+        let first = |standard| self.onward(snapshot, request, standard).next();
+        first(Standard::Healthy).or_else(|| first(Standard::Up))
+    }
+
+    /// The fallbacks that a request which is held may spill to, in order.
+    pub fn spillways<'a>(&self, snapshot: &'a Snapshot, request: &Request) -> Vec<Place<'a>> {
+        let fallbacks = snapshot.public(&self.name).map_or(&[][..], |model| &model.fallbacks);
+        let onward = self.onward(snapshot, request, Standard::Healthy);
+        onward.filter(|(place, _)| fallbacks.contains(place) && self.left_for(place).is_none()).collect()
+    }
+
+    pub fn move_to(&mut self, place: Destination, setback: Setback) {
+        self.left.push((std::mem::replace(&mut self.current, place), setback));
+    }
+
+    /// Each place is tried once. Those that the request has only spilled from come last.
+    fn onward<'a>(
         &self,
         snapshot: &'a Snapshot,
         request: &Request,
-        setback: Setback,
-    ) -> Option<(&'a Destination, &'a Arc<ServedPool>)> {
-        let model = snapshot.public(&self.name)?;
-        let left_for = |place| self.left.iter().rfind(|(left, _)| left == place).map(|(_, setback)| *setback);
-        let may_go = |place| setback != Setback::Spilled || model.fallbacks.contains(place);
-        let untried = model.order(self.conversation).filter(|place| left_for(*place).is_none() && may_go(*place));
-        let spilled = model.order(self.conversation).filter(|place| left_for(*place) == Some(Setback::Spilled));
-        let places = untried.chain(spilled.filter(|_| setback != Setback::Spilled));
-        places.filter(|place| **place != self.current).find_map(|place| {
+        standard: Standard,
+    ) -> impl Iterator<Item = Place<'a>> {
+        let order = || snapshot.public(&self.name).into_iter().flat_map(|model| model.order(self.conversation));
+        let untried = order().filter(|place| self.left_for(place).is_none());
+        let spilled = order().filter(|place| self.left_for(place) == Some(Setback::Spilled));
+        untried.chain(spilled).filter(|place| **place != self.current).filter_map(move |place| {
             let served = snapshot.pool(&place.pool);
-            obstacle(served, place, request).is_none().then_some((place, served?))
+            obstacle(served, place, request, standard).is_none().then_some((place, served?))
         })
     }
 
-    /// Goes on to the next place, and gives its pool.
-    pub fn advance(&mut self, snapshot: &Snapshot, request: &Request, setback: Setback) -> Option<Arc<ServedPool>> {
-        let (next, served) = self.next(snapshot, request, setback)?;
-        self.is_at_fallback = snapshot.public(&self.name)?.is_fallback(next);
-        self.left.push((std::mem::replace(&mut self.current, next.clone()), setback));
-        Some(served.clone())
-    }
-
-    /// Ends when a request that is waiting in the current place's queue should leave it.
-    pub async fn impatience(&self, gateway: &Gateway, request: &Request) -> Setback {
-        let spill = async {
-            let Some(spill_after) = self.spill_after else { return std::future::pending().await };
-            tokio::time::sleep(spill_after.0).await;
-            gateway.wait_until(|snapshot| self.next(snapshot, request, Setback::Spilled).is_some()).await;
-        };
-        tokio::select! {
-            () = gateway.wait_until(|snapshot| self.obstacle(snapshot, request).is_some()) => Setback::NoWorker,
-            () = spill => Setback::Spilled,
-        }
+    fn left_for(&self, place: &Destination) -> Option<Setback> {
+        self.left.iter().rfind(|(left, _)| left == place).map(|(_, setback)| *setback)
     }
 }
 
-fn obstacle(served: Option<&Arc<ServedPool>>, place: &Destination, request: &Request) -> Option<Setback> {
-    let Some(served) = served.filter(|served| served.is_healthy_for(&place.model)) else {
-        return Some(Setback::NoWorker);
+fn obstacle(
+    served: Option<&Arc<ServedPool>>,
+    place: &Destination,
+    request: &Request,
+    standard: Standard,
+) -> Option<Setback> {
+    let has_target = |served: &&Arc<ServedPool>| match standard {
+        Standard::Healthy => served.is_healthy_for(&place.model),
+        Standard::Up => served.can_take(&place.model, &[]),
     };
+    let Some(served) = served.filter(has_target) else { return Some(Setback::NoWorker) };
     if served.is_hosted && !request.route.path.starts_with("/v1/") {
         return Some(Setback::NoWorker);
     }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use crate::json::{Object, Value};
 use crate::observe::Usage;
-use crate::request::{Kind, Request};
+use crate::request::Kind;
 
 /// Choices and items past this many are counted with the last.
 const MAX_CHOICES: usize = 1 << 16;
@@ -23,13 +23,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(request: &Request) -> Self {
-        let kind = request.route.kind;
-        let samples = request.body.get("n").and_then(Value::as_number).filter(|_| kind != Kind::Generate);
-        Self::of_kind(kind, samples.map_or(1, |count| count as usize))
-    }
-
-    pub fn of_kind(kind: Kind, samples: usize) -> Self {
+    pub fn new(kind: Kind, samples: usize) -> Self {
         Self { kind, samples: samples.max(1), choices: SmallVec::new(), total: None, uncounted_events: 0 }
     }
 

@@ -5,9 +5,9 @@
 //! | admit | `admit`, `client`, `edge` |
 //! | prepare | `body`, `encoding`, `prepare`, `hook` |
 //! | route | `route`, `itinerary`, `stored` |
-//! | attempt, up to the first token | `search`, `dispatch`, `hosted`, `linger`, `preamble`, `watchdog`, `keep_alive` |
-//! | attempt, if that fails | `failure`, `retry`, `outage`, `quarantine`, `redact` |
-//! | attempt, from the first token | `answer`, `pump`, `inspector`, `editor`, `meter` |
+//! | attempt, up to the first token | `search`, `sender`, `dispatch`, `hosted`, `linger`, `preamble`, `watchdog`, `keep_alive` |
+//! | attempt, if that fails | `failure`, `retry`, `fallback`, `outage`, `quarantine`, `redact` |
+//! | attempt, from the first token | `answer`, `relay`, `pump`, `inspector`, `editor`, `meter` |
 //! | attempt, if a stream breaks | `resume` |
 //! | respond | `own_answer`, `respond`, `headers`, `account` |
 //! | all of them, for a body that is not read | `forward`, `passthrough` |
@@ -24,6 +24,7 @@ mod editor;
 mod encoding;
 mod exchange;
 mod failure;
+mod fallback;
 mod forward;
 mod headers;
 mod hook;
@@ -41,11 +42,13 @@ mod prepare;
 mod pump;
 mod quarantine;
 mod redact;
+mod relay;
 mod respond;
 mod resume;
 mod retry;
 mod route;
 mod search;
+mod sender;
 mod sink;
 mod stored;
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use http::header::RETRY_AFTER;
 
 use super::failure::{Cause, Failure, Fault, record_failure};
-use super::itinerary::Setback;
+use super::fallback::Departure;
 use super::quarantine::{Finding, Strikes};
 use super::search::Search;
 use crate::clock::{self, Seconds};
@@ -30,7 +30,7 @@ pub struct Retries {
     pub strikes: Option<Strikes>,
     pub has_seen_a_crash: bool,
     /// Set if the request is to leave its pool for a fallback.
-    pub setback: Option<Setback>,
+    pub departure: Option<Departure>,
     /// The targets that may have died under the request, unless it has already waited for them.
     lost: Vec<Target>,
     has_waited: bool,

@@ -1,4 +1,4 @@
-//! From the name that a client has asked for to a pool, and on to another pool if that one cannot serve.
+//! From the name that a client has asked for to a pool.
 
 use std::sync::Arc;
 
@@ -9,8 +9,7 @@ use super::exchange::Exchange;
 use super::itinerary::{Itinerary, Setback};
 use super::search::{self, Search};
 use super::stored::{self, Holder, STORED_RESPONSES};
-use crate::control::{PublicModel, ServedPool, Snapshot, Tenant};
-use crate::engine::plan;
+use crate::control::{PublicModel, ServedPool, Snapshot, Tenant, unknown_model};
 use crate::error::{Refusal, excerpt};
 use crate::request::route::stored_response_id;
 use crate::request::{Kind, Request, conversation};
@@ -46,7 +45,7 @@ impl Exchange {
                 bound = Some(pool);
                 request = renamed(request, &model)?;
             }
-            (None, Some(holder)) if fetches.is_some() => self.handling.public_name = holder.public_name.clone(),
+            (None, Some(holder)) if let Some(id) = fetches => self.recall(id, holder),
             (None, _) => {}
         }
         let served = search::pool_for(&self.pipeline.gateway, &request, bound.as_deref(), &[]);
@@ -54,12 +53,34 @@ impl Exchange {
         if request.model.is_none() && fetches.is_none() {
             check_pool(self.client.tenant.as_deref(), &served)?;
         }
-        let mut search = self.enter(served, request, bound).await?;
+        if served.is_hosted
+            && public.is_none()
+            && fetches.is_none()
+            && request.model.as_ref().is_none_or(|model| !served.models.contains_key(model))
+        {
+            // Nothing else may spend its key.
+            return Err(unknown_model(request.model.as_deref().unwrap_or_default()));
+        }
+        self.routed(&served);
+        let mut search = Search::start(&self.settings, self.client.is_trusted(), served, request, bound).await?;
         if self.settings.destinations.as_ref().is_some_and(|to| to.recording.is_some()) {
             self.account.record_prompt(search.request());
         }
         search.routing.worker = holder.map(|holder| holder.worker);
         Ok(search)
+    }
+
+    /// Has a stored response fetched under the name that it was made under.
+    fn recall(&mut self, id: &str, holder: &Holder) {
+        let snapshot = self.pipeline.gateway.snapshot.load();
+        self.account.name_model(&snapshot, holder.name.as_deref());
+        if let Some(name) = holder.name.as_ref().filter(|_| holder.model.is_some()) {
+            self.handling.is_fallback = snapshot.public(name).is_none_or(|public| public.is_fallback(&holder.pool));
+            self.handling.public_name = Some(name.clone());
+        }
+        if holder.is_uncounted {
+            self.handling.background = Some(id.into());
+        }
     }
 
     /// Gives the pool and the workers' name for a request under a public name.
@@ -78,7 +99,7 @@ impl Exchange {
                 let place = same.or_else(|| in_pool().next()).ok_or_else(|| {
                     Refusal::invalid("The previous response was made by a model that this name does not lead to.")
                 })?;
-                self.handling.is_fallback = public.is_fallback(place);
+                self.handling.is_fallback = public.is_fallback(&place.pool);
                 place.clone()
             }
             None if !public.is_split() && public.fallbacks.is_empty() => public.route(0).clone(),
@@ -89,49 +110,6 @@ impl Exchange {
         };
         self.account.summary.worker_model = Some(place.model.clone());
         Ok((place.pool, place.model))
-    }
-
-    /// Starts a search in a pool.
-    async fn enter(
-        &mut self,
-        served: Arc<ServedPool>,
-        request: Arc<Request>,
-        bound: Option<Arc<str>>,
-    ) -> Result<Search, Refusal> {
-        self.routed(&served);
-        plan::validate(&request, self.client.is_trusted(), served.pool.disaggregated)?;
-        if let Some(tokenizer) = self.settings.tokenizer(&served.pool) {
-            Box::pin(tokenizer.read_aside(&request, &served.models)).await;
-        }
-        Ok(Search::new(served, request, bound))
-    }
-
-    /// The search at the next place of the request's itinerary, if one can take it.
-    pub(super) async fn fall_back(&mut self, search: &Search, setback: Setback) -> Result<Option<Search>, Refusal> {
-        let Some(itinerary) = &mut self.itinerary else { return Ok(None) };
-        let Some(served) = itinerary.advance(&self.pipeline.gateway.snapshot.load(), search.request(), setback) else {
-            return Ok(None);
-        };
-        let place = itinerary.current.clone();
-        self.handling.is_fallback = itinerary.is_at_fallback;
-        self.account.fell_back(setback.label(), &place.model);
-        // The route that is short of workers must go on showing that it is wanted, or nothing would scale it up.
-        self.displaced_demand.get_or_insert_with(|| search.served.metrics.demand_token.clone());
-        if self.displaced_demand.as_ref().is_some_and(|held| Arc::ptr_eq(held, &served.metrics.demand_token)) {
-            self.displaced_demand = None;
-        }
-
-        let mut request = search::with_body(search.request(), search.request().body.text().clone())?;
-        request.model = Some(place.model.to_string());
-        // A rank names one of the route's workers.
-        request.rank = None;
-        self.enter(served, request.into(), Some(place.pool)).await.map(Some)
-    }
-
-    /// Whether a request with this setback has another place to go to.
-    pub(super) fn can_fall_back(&self, search: &Search, setback: Setback) -> bool {
-        let snapshot = self.pipeline.gateway.snapshot.load();
-        self.itinerary.as_ref().is_some_and(|it| it.next(&snapshot, search.request(), setback).is_some())
     }
 }
 
@@ -152,16 +130,16 @@ pub fn preview<'a>(
         "`{}` leads to {}, as it does for {percent:.0}% of conversations.",
         public.name, itinerary.current
     ));
-    if let Some(setback) = itinerary.obstacle(snapshot, &request) {
-        itinerary.advance(snapshot, &request, setback);
+    if let Some((setback, (next, _))) = itinerary.obstacle(snapshot, &request).zip(itinerary.next(snapshot, &request)) {
+        itinerary.move_to(next.clone(), setback);
         let cause = if setback == Setback::TooLong { "is too short for this prompt" } else { "has no worker" };
         steps.push(format!("That route {cause}, so the request goes to {}.", itinerary.current));
         request.rank = None;
     }
-    if let Some((next, _)) = itinerary.next(snapshot, &request, Setback::Failed) {
+    if let Some((next, _)) = itinerary.next(snapshot, &request) {
         steps.push(format!("If it fails there before a token, it goes to {next}."));
     }
-    if let Some((wait, (next, _))) = public.spill_after.zip(itinerary.next(snapshot, &request, Setback::Spilled)) {
+    if let Some((wait, (next, _))) = public.spill_after.zip(itinerary.spillways(snapshot, &request).first()) {
         steps.push(format!("If it is held there for {wait}, it goes to {next}."));
     }
     request.model = Some(itinerary.current.model.to_string());

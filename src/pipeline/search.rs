@@ -6,7 +6,8 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use crate::clock;
-use crate::control::{Gateway, ServedPool};
+use crate::control::{Gateway, ServedPool, Settings};
+use crate::engine::plan;
 use crate::error::Refusal;
 use crate::policy::RoutingRequest;
 use crate::request::Request;
@@ -52,6 +53,21 @@ pub fn with_body(request: &Request, body: Bytes) -> Result<Request, Refusal> {
 }
 
 impl Search {
+    /// Refuses what no worker of the pool could be sent, and reads the prompt as its workers would.
+    pub async fn start(
+        settings: &Settings,
+        is_trusted: bool,
+        served: Arc<ServedPool>,
+        request: Arc<Request>,
+        bound: Option<Arc<str>>,
+    ) -> Result<Self, Refusal> {
+        plan::validate(&request, is_trusted, served.pool.disaggregated)?;
+        if let Some(tokenizer) = settings.tokenizer(&served.pool) {
+            Box::pin(tokenizer.read_aside(&request, &served.models)).await;
+        }
+        Ok(Self::new(served, request, bound))
+    }
+
     pub fn new(served: Arc<ServedPool>, request: Arc<Request>, bound: Option<Arc<str>>) -> Self {
         Self { routing: served.pool.routing(request, clock::now()), served, bound }
     }
@@ -89,6 +105,14 @@ impl Search {
             {
                 return outcome;
             }
+        }
+    }
+
+    /// Gets a target for each leg, at once or from the queue.
+    pub async fn place(&mut self, gateway: &Gateway) -> Outcome {
+        match self.submit(gateway) {
+            Some(outcome) => outcome,
+            None => self.wait(gateway).await,
         }
     }
 

@@ -46,11 +46,14 @@ pub struct Holder {
     tenant: Option<Arc<str>>,
     pub pool: Arc<str>,
     pub worker: Arc<str>,
-    /// The name that its client used, and the worker's own, if it was made under a public name.
+    /// The name that its client asked for, and the worker's own if that was a public name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub public_name: Option<Arc<str>>,
+    pub name: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<Arc<str>>,
+    /// Whether it runs in the background, and no request has seen its usage yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_uncounted: bool,
 }
 
 pub struct StoredResponses {
@@ -82,13 +85,14 @@ impl Default for StoredResponses {
 
 impl StoredResponses {
     /// Remembers a response that the request of this summary has made.
-    pub fn remember(&self, id: &str, summary: &Summary, limits: &Limits) {
+    pub fn remember(&self, id: &str, summary: &Summary, is_uncounted: bool, limits: &Limits) {
         if let (Some(pool), Some(target)) = (&summary.pool, &summary.target) {
             let holder = Holder {
                 tenant: summary.tenant.clone(),
                 pool: pool.clone(),
                 worker: target.url.clone(),
-                public_name: summary.worker_model.as_ref().and(summary.model.clone()),
+                name: summary.model.clone(),
+                is_uncounted,
                 model: summary.worker_model.clone(),
             };
             if holder.tenant.is_some() && self.is_shared() {
@@ -96,6 +100,11 @@ impl StoredResponses {
             }
             self.table.lock().insert(id, holder, limits);
         }
+    }
+
+    /// Returns false if the response has been counted before.
+    pub fn mark_counted(&self, id: &str) -> bool {
+        self.table.lock().holders.get_mut(id).is_none_or(|holder| std::mem::take(&mut holder.is_uncounted))
     }
 
     pub fn subscribe(&self) -> broadcast::Receiver<Bytes> {
@@ -202,7 +211,7 @@ async fn ask_around(id: &str, request: &Request, client: &Client, snapshot: &Sna
     for served in snapshot.own_pools() {
         let place = public.and_then(|public| public.destinations().find(|place| place.pool == served.pool.name));
         let sent = match own_pool {
-            _ if public.zip(place).is_some_and(|(public, place)| !public.is_fallback(place)) => &request.headers,
+            _ if public.zip(place).is_some_and(|(public, place)| !public.is_fallback(&place.pool)) => &request.headers,
             Some(own) if Arc::ptr_eq(own, served) => &request.headers,
             _ if request.model.is_none() || place.is_some() => &no_headers,
             _ => continue,
@@ -228,7 +237,8 @@ async fn ask(served: &ServedPool, worker: &Worker, id: &str, sent: &HeaderMap, c
         tenant: None,
         pool: served.pool.name.clone(),
         worker: worker.endpoint.name.clone(),
-        public_name: None,
+        name: None,
+        is_uncounted: false,
         model: None,
     };
     reply.ok()?.ok()?.status.is_success().then(holder)

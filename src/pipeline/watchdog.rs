@@ -123,11 +123,7 @@ async fn place_elsewhere(gateway: &Gateway, search: &Search, stalled: &Target) -
     let mut other_worker = other_rank.clone();
     other_worker.avoid_worker(stalled.worker.url());
     for mut search in [other_worker, other_rank] {
-        let outcome = match search.submit(gateway) {
-            Some(outcome) => outcome,
-            None => search.wait(gateway).await,
-        };
-        if let Ok(placement) = outcome {
+        if let Ok(placement) = search.place(gateway).await {
             return Some(Box::new((search, placement)));
         }
     }

@@ -38,11 +38,17 @@ pub fn of(request: &Request) -> Conversation {
     let mut stage = Stage::Bare;
     let prompt = request.route.prompt.iter().filter(|name| !matches!(**name, "tools" | "system" | "instructions"));
     for field in prompt.filter_map(|name| request.body.get(name)) {
+        let mut has_user_spoken = false;
         let mut is_answered = false;
         field.for_each_item(|item| match speaker(item) {
             _ if is_answered => {}
             Speaker::Operator => stage = Stage::First,
-            Speaker::User => for_each_text(item, &mut add),
+            Speaker::User => {
+                has_user_spoken = true;
+                for_each_text(item, &mut add);
+            }
+            // A greeting that comes first answers nothing.
+            Speaker::Model if !has_user_spoken => stage = Stage::First,
             Speaker::Model => (is_answered, stage) = (true, Stage::Known),
         });
     }

@@ -92,9 +92,10 @@ async fn weights_split_conversations_and_each_stays_on_its_side() {
         let system = |time| json!({"role": "system", "content": format!("It is {time}.")});
         let marked =
             json!([{"type": "text", "text": format!("task {number}"), "cache_control": {"type": "ephemeral"}}]);
-        let first = side(json!([system(1), {"role": "user", "content": marked}])).await;
+        let greeting = json!({"role": "assistant", "content": "Hello."});
+        let first = side(json!([system(1), greeting, {"role": "user", "content": marked}])).await;
         let answer = json!({"role": "assistant", "content": "done"});
-        let later = json!([system(2), {"role": "user", "content": format!("task {number}")}, answer, {"role": "user", "content": "more"}]);
+        let later = json!([system(2), greeting, {"role": "user", "content": format!("task {number}")}, answer, {"role": "user", "content": "more"}]);
         assert_eq!(side(later).await, first, "conversation {number}");
         sides.push(first);
     }
@@ -181,14 +182,15 @@ async fn a_hosted_api_gets_its_own_key_and_nothing_of_ours() {
     gateway.reaches(&["down", "down", "up"]).await;
 
     let ours = json!({"priority": 1, "rid": "r", "cache_salt": "s", "routed_dp_rank": 1, "vllm_xargs": {"a": 1}});
-    let request = gateway.post(CHAT, with(asking("hi"), ours)).key("a").header(RANK, 1).header("cookie", "c");
+    let request =
+        gateway.post(&format!("{CHAT}?key=a"), with(asking("hi"), ours)).key("a").header(RANK, 1).header("cookie", "c");
     let reply = request.header("x-session-id", "s").header("x-forwarded-for", "10.1.1.1").send().await.ok();
     assert_eq!((reply.header("x-engine"), &reply.json()["model"]), (None, &json!(NAME)));
     let got = hosted.last();
     assert_eq!((&*got.path, &got.json), ("/api/chat/completions", &with(chat("hi"), json!({"model": "other/m"}))));
     let mut names = Vec::from_iter(got.headers.keys().map(|name| name.as_str()));
     names.sort_unstable();
-    assert_eq!(names, ["authorization", "content-length", "content-type", "host", "user-agent"]);
+    assert_eq!(names, ["accept-encoding", "authorization", "content-length", "content-type", "host", "user-agent"]);
     let line = &gateway.access_log(1).await[0];
     let logged = ["model", "worker_model", "pool", "fallback"].map(|field| &line[field]);
     assert_eq!(logged, [NAME, "other/m", "spare", "no_worker"]);
@@ -199,8 +201,8 @@ async fn a_hosted_api_gets_its_own_key_and_nothing_of_ours() {
     main.revive();
     gateway.reaches(&["up", "up", "up"]).await;
     main.always(Act::error(500));
-    for model in ["costly", "other/m", MODEL] {
-        assert_eq!(gateway.post(CHAT, with(chat("hi"), json!({"model": model}))).key("a").send().await.status, 500);
+    for (model, status) in [("costly", 404), ("other/m", 404), (MODEL, 500)] {
+        assert_eq!(gateway.post(CHAT, with(chat("hi"), json!({"model": model}))).key("a").send().await.status, status);
     }
     assert_eq!(hosted.count(), 1);
     assert!(hosted.probes().iter().all(|path| path.ends_with("/models")) && hosted.probes().len() < 12);
@@ -221,6 +223,12 @@ async fn a_clients_key_for_its_route_does_not_reach_a_fallback() {
         (main.last().header("authorization"), spare.last().header("authorization")),
         (Some("Bearer for-main"), None)
     );
+    main.once(Act::error(503));
+    let id = gateway.post("/v1/responses", asking("hi")).key("for-main").send().await.ok().json()["id"].take();
+    gateway.get(&format!("/v1/responses/{}", id.as_str().unwrap())).key("for-main").send().await.ok();
+    assert_eq!((&*spare.last().method, spare.last().header("authorization")), ("GET", None));
+    main.once(Act::error(401));
+    gateway.post(CHAT, asking("hi")).key("wrong").send().await.refused(401, "told to fail");
     // One of our own pools keeps its own name.
     gateway.post(CHAT, with(chat("hi"), json!({"model": "other/m"}))).send().await.ok();
 }
@@ -233,7 +241,7 @@ async fn a_held_request_spills_and_comes_back_if_the_fallback_fails() {
     gateway.post(CHAT, asking("hi")).send().await.ok();
     assert_eq!(gateway.metric("shunter_fallbacks_total", &[r#"cause="spilled""#]).await, 1.0);
 
-    hosted.once(Act::error(429));
+    hosted.once(Act::error(422));
     let reply = gateway.post(CHAT, asking("hi")).spawn();
     eventually("the fallback has failed", async || hosted.count() == 2).await;
     gateway.queues(1).await;
@@ -346,4 +354,56 @@ async fn a_mistake_in_a_name_is_pinned_to_its_line() {
         let run = Folder::new().file("c.toml", config).run(&["check", "c.toml"]).await;
         assert!(run.code == Some(1) && run.stderr.contains(words), "{table}: {run:?}");
     }
+}
+
+#[tokio::test]
+async fn a_hosted_api_needs_no_list_of_models_and_serves_only_what_the_config_names() {
+    let hosted = hosted_api().await;
+    hosted.page("/v1/models", 404, "");
+    let route = "[models.public]\nroutes = [{ pool = 'main', model = 'other/m' }]\n";
+    let more = format!("hosted = true\napi_key = 'hosted-key'\nmodels = ['m']\n{route}");
+    let gateway = Gateway::before(&[&hosted], &more).await;
+    gateway.chat().send().await.ok();
+    let id = gateway.post("/v1/responses", asking("hi")).send().await.ok().json()["id"].take();
+    for fields in [
+        json!({"model": "costly"}),
+        json!({"model": "m:online"}),
+        json!({"model": "costly", "previous_response_id": id}),
+    ] {
+        gateway.post("/v1/responses", fields).send().await.refused(404, "does not exist");
+    }
+    assert_eq!(hosted.count(), 2);
+}
+
+#[tokio::test]
+async fn a_request_keeps_its_place_while_its_fallback_is_full_and_spills_to_the_next() {
+    let [main, full] = Engine::vllm().models(&[MODEL, "other/m"]).several().await;
+    let pools = pool("main", "main.rhai", &[&main]) + &pool("spare", "full.rhai", &[&full]) + ROUTE;
+    let config = pools.clone() + FALLBACK + "spill_after = '10ms'\n";
+    let gateway = Folder::new().file("main.rhai", HOLDS).file("full.rhai", HOLDS).start(&config).await;
+    let reply = gateway.post(CHAT, asking("hi")).spawn();
+    gateway.queues(2).await;
+    gateway.edit("main.rhai", "fn pick(req, targets) { targets.next() }").await;
+    assert_eq!(reply.await.unwrap().ok().engine(), main.url);
+    gateway.settles().await;
+
+    gateway.edit("main.rhai", HOLDS).await;
+    let fallbacks =
+        "fallbacks = [{ pool = 'spare', model = 'm' }, { pool = 'free', model = 'm' }]\nspill_after = '10ms'\n";
+    gateway.reconfigure(&(pool("free", "round_robin", &[&full]) + &pools + fallbacks)).await;
+    assert_eq!(gateway.post(CHAT, asking("hi")).send().await.ok().engine(), full.url);
+    gateway.settles().await;
+}
+
+#[tokio::test]
+async fn a_fallback_that_is_ejected_is_still_tried_when_the_route_is_down() {
+    let (main, hosted) = (Engine::vllm().start().await, hosted_api().await);
+    let config =
+        with_fallback(&main, "round_robin", "", &hosted) + QUICK_CHECKS + "eject_after = 1\neject_for = '1h'\n";
+    let gateway = Gateway::start(&config).await;
+    main.die().await;
+    hosted.once(Act::Cut(1));
+    gateway.post(CHAT, streaming("hi")).send().await;
+    gateway.reaches(&["down", "ejected"]).await;
+    gateway.post(CHAT, asking("hi")).send().await.ok();
 }

@@ -310,7 +310,7 @@ async fn mooncakes_hits_are_prefills() {
     let (prefill, decode) = Engine::vllm().pair().await;
     let gateway = Gateway::before(&[&prefill, &decode], &format!("{MOONCAKE}[telemetry]\naccess_log = '-'")).await;
     gateway.chat().send().await.ok();
-    gateway.logs("\"cached_tokens\":null").await;
+    gateway.logs("\"cached_tokens\":4").await;
     gateway.settles().await;
     for name in ["shunter_cached_tokens_total", "shunter_target_reported_cached_tokens_total"] {
         assert_eq!(gateway.metric(name, &[]).await, 4.0);

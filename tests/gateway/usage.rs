@@ -153,3 +153,20 @@ async fn clients_cannot_add_series_and_a_tenant_that_is_removed_leaves_the_metri
     gateway.reconfigure(&(pool("main", "round_robin", &[&engine]) + TENANT)).await;
     assert!(!gateway.metrics().await.contains(r#"tenant="b""#));
 }
+
+#[tokio::test]
+async fn a_background_response_is_counted_once_when_it_has_finished() {
+    let engine = Engine::vllm().start().await;
+    let gateway = metered(&engine).await;
+    let finished = json!({"id": "resp_b", "usage": {"input_tokens": 50, "output_tokens": 5000}});
+    for reply in [json!({"id": "resp_b", "usage": null}), json!({"id": "resp_b"}), finished.clone(), finished] {
+        engine.once(Act::Reply(200, reply.to_string()));
+    }
+    gateway.post("/v1/responses", json!({"model": MODEL, "input": "a", "background": true})).key("a").send().await.ok();
+    for _ in 0..3 {
+        gateway.get("/v1/responses/resp_b").key("a").send().await.ok();
+    }
+    let nothing = json!([null, null, null, null]);
+    assert_eq!(logged(&gateway, 4).await, [nothing.clone(), nothing.clone(), json!([50, null, 5000, false]), nothing]);
+    assert_eq!(gateway.metric("shunter_output_tokens_total", &[r#"model="m""#]).await, 5000.0);
+}

@@ -129,10 +129,8 @@ impl Exchange {
         if !served.retries.spend() {
             return None;
         }
-        if let Some(tokenizer) = self.settings.tokenizer(&served.pool) {
-            tokenizer.read_aside(&request, &served.models).await;
-        }
-        Some((Search::new(served, request, Some(resumable.pool.clone())), rewriter))
+        let bound = Some(resumable.pool.clone());
+        Some((Search::start(&self.settings, self.client.is_trusted(), served, request, bound).await.ok()?, rewriter))
     }
 }
 
