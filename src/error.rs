@@ -16,11 +16,19 @@ pub struct Refusal {
     /// One of a small closed set, fit for a metric label.
     pub code: &'static str,
     pub message: String,
+    pub retry: Retry,
+}
+
+/// When a client that got 429 or 503 should try again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Retry {
+    AfterSeconds(u32),
+    Never,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into() }
+        Self { status, code, message: message.into(), retry: Retry::AfterSeconds(1) }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

@@ -18,6 +18,7 @@ pub mod observe;
 pub mod pipeline;
 #[deny(clippy::disallowed_methods)]
 pub mod policy;
+pub mod quota;
 pub mod replicas;
 pub mod request;
 #[deny(clippy::disallowed_methods)]

@@ -64,7 +64,12 @@ spec:
             - name: config
               mountPath: /etc/shunter
               readOnly: true
+            # Tenants' counts for the day outlast the container here. To outlast the pod, they need `[replicas]`.
+            - name: state
+              mountPath: /var/lib/shunter
       volumes:
+        - name: state
+          emptyDir: {}
         - name: config
           configMap:
             name: shunter

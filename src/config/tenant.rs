@@ -1,5 +1,7 @@
 //! The `[tenants.NAME]` tables.
 
+use std::num::NonZeroU64;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -18,6 +20,12 @@ pub struct TenantConfig {
     pub trusted: bool,
     /// Requests past this many at once get 429.
     pub max_concurrent: Option<usize>,
+    /// The requests that it may start in any 60 seconds.
+    pub requests_per_minute: Option<NonZeroU64>,
+    /// The tokens, of prompts and answers together, that it may use in any 60 seconds.
+    pub tokens_per_minute: Option<NonZeroU64>,
+    /// The tokens that it may use from one midnight in UTC to the next.
+    pub tokens_per_day: Option<NonZeroU64>,
     /// Its part of a fleet that is full, against the other tenants' shares. 1 if omitted.
     #[serde(default, deserialize_with = "values::share")]
     pub share: Option<f64>,

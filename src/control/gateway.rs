@@ -1,5 +1,7 @@
 //! What the listeners share with the tasks behind them.
 
+use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,9 +15,11 @@ use tokio::sync::Notify;
 use super::lookup::ModelLookup;
 use super::registry::Registry;
 use super::snapshot::Snapshot;
+use super::tenants::{Tenant, TenantStatus};
 use crate::error::Diagnostic;
 use crate::observe::{PoolMetrics, Telemetry};
-use crate::replicas::Replicas;
+use crate::quota::Quota;
+use crate::replicas::{Members, Replicas};
 
 /// How long readiness waits for workers that neither answer nor refuse.
 const FIRST_PROBES: Duration = Duration::from_secs(10);
@@ -97,5 +101,49 @@ impl Gateway {
             }
             published.await;
         }
+    }
+
+    /// Runs `task` on one part of the snapshot, and starts it anew whenever that part changes.
+    pub async fn follow<T: Clone + PartialEq, F: Future>(
+        &self,
+        part: fn(&Snapshot) -> T,
+        task: impl Fn(T) -> F,
+    ) -> Infallible {
+        loop {
+            let current = part(&self.snapshot.load());
+            let run = async {
+                task(current.clone()).await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                () = self.wait_until(|snapshot| part(snapshot) != current) => {}
+                () = run => {}
+            }
+        }
+    }
+
+    /// Each tenant's limits, use and open requests, in the order of their names.
+    pub fn tenants(&self) -> Vec<TenantStatus> {
+        self.tenants_by_name().values().map(|tenant| tenant.status()).collect()
+    }
+
+    pub fn tenants_by_name(&self) -> BTreeMap<Arc<str>, Arc<Tenant>> {
+        self.snapshot.load().settings.tenants.values().map(|tenant| (tenant.name.clone(), tenant.clone())).collect()
+    }
+
+    /// The counts of the tenants that have limits, in the order of their names.
+    pub fn limited_quotas(&self) -> Vec<Arc<Quota>> {
+        let limited = self.tenants_by_name().into_values().filter(|tenant| tenant.allowance.is_limited());
+        limited.map(|tenant| tenant.quota.clone()).collect()
+    }
+}
+
+impl Members for Gateway {
+    fn quotas(&self) -> Vec<Arc<Quota>> {
+        self.limited_quotas()
+    }
+
+    fn peers(&self) -> Option<u64> {
+        self.replicas.peers()
     }
 }

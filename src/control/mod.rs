@@ -41,10 +41,11 @@ pub use broadcast::{broadcast, is_trainer_route};
 pub use client::ControlRequest;
 pub use gateway::{Gateway, Reloads};
 pub use names::{Destination, PublicModel};
+pub use registry::STATE_FOLDER_VARIABLE;
 pub use settings::{ADMIN_TOKEN_VARIABLE, Settings};
 pub use snapshot::{Metering, ServedPool, Snapshot, unknown_model};
 pub use source::ConfigSource;
-pub use tenants::Tenant;
+pub use tenants::{LimitStatus, Tenant, TenantStatus};
 pub use unserved::Offers;
 pub use watch::Reread;
 

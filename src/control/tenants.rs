@@ -2,9 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, ConfigError, Files};
+use crate::quota::{self, Allowance, Quota};
 use crate::request::salt;
 
 pub struct Tenant {
@@ -13,13 +16,56 @@ pub struct Tenant {
     pub models: Option<Vec<String>>,
     pub trusted: bool,
     pub max_concurrent: Option<usize>,
+    pub allowance: Allowance,
     /// Its open requests, a count that outlives a reload.
     pub open: Arc<AtomicUsize>,
     /// The bytes of its bodies in memory, which likewise do.
     pub buffered: Arc<AtomicUsize>,
+    /// What it has used of its allowance, which likewise does.
+    pub quota: Arc<Quota>,
     pub cache_salt: Arc<str>,
     /// Whether some other tenant has another salt.
     pub needs_salt: bool,
+}
+
+/// A tenant's limits and its use of them, for operators.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TenantStatus {
+    pub name: Arc<str>,
+    /// At this gateway.
+    pub open_requests: usize,
+    pub max_concurrent: Option<usize>,
+    /// Only those that are set.
+    pub limits: Vec<LimitStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LimitStatus {
+    /// Its key in the config, such as `tokens_per_day`.
+    pub name: String,
+    pub limit: u64,
+    /// At all gateways together, with what open requests have reserved.
+    pub used: u64,
+    /// How long it takes until none of `used` counts any more.
+    pub reset_seconds: u64,
+}
+
+impl Tenant {
+    pub fn status(&self) -> TenantStatus {
+        let standings = self.quota.ledger.lock().standings(&self.allowance, quota::now());
+        let limits = standings.into_iter().flatten().map(|standing| LimitStatus {
+            name: standing.limit.name().into(),
+            limit: standing.allowed,
+            used: standing.used,
+            reset_seconds: standing.reset.div_ceil(1000),
+        });
+        TenantStatus {
+            name: self.name.clone(),
+            open_requests: self.open.load(Ordering::Relaxed),
+            max_concurrent: self.max_concurrent,
+            limits: limits.collect(),
+        }
+    }
 }
 
 /// Reads each tenant's keys. The counts of those `running` carry over.
@@ -45,8 +91,14 @@ pub(super) fn by_key(
             models: stated.models.clone(),
             trusted: stated.trusted,
             max_concurrent: stated.max_concurrent,
+            allowance: Allowance {
+                requests_per_minute: stated.requests_per_minute,
+                tokens_per_minute: stated.tokens_per_minute,
+                tokens_per_day: stated.tokens_per_day,
+            },
             open: former.map(|former| former.open.clone()).unwrap_or_default(),
             buffered: former.map(|former| former.buffered.clone()).unwrap_or_default(),
+            quota: former.map_or_else(|| Quota::new(name).into(), |former| former.quota.clone()),
             cache_salt: salt::of_tenant(name, stated.cache_group.as_deref()),
             needs_salt,
         };

@@ -44,8 +44,8 @@ impl ProxyHttp for Proxy {
     async fn early_request_filter(&self, session: &mut Session, carried: &mut Carried) -> Result<()> {
         deadline::head_arrived();
         session::configure(session, carried.exchange.timeouts().client.0, self.pipeline.is_stopping());
-        let address = carried.exchange.is_reported().then(|| session::address(session)).flatten();
-        let admitted = carried.exchange.admit(session.req_header_mut(), address);
+        let address = carried.exchange.is_reported().then(|| session::address(session, &carried.exchange)).flatten();
+        let admitted = carried.exchange.admit(session.req_header_mut(), address.map(|address| address.ip));
         carried.purpose = admitted.map_err(|refusal| carried.fail(refusal))?;
         Ok(())
     }
@@ -53,18 +53,21 @@ impl ProxyHttp for Proxy {
     /// Answers every request but a passthrough, for which it returns false so that Pingora forwards it.
     async fn request_filter(&self, session: &mut Session, carried: &mut Carried) -> Result<bool> {
         let exchange = &mut carried.exchange;
-        let address = matches!(carried.purpose, Purpose::Trainer).then(|| session::address(session)).flatten();
+        let address =
+            matches!(carried.purpose, Purpose::Trainer).then(|| session::address(session, exchange)).flatten();
         let client = &mut ClientSession::new(session, exchange.timeouts().client.0);
         let served = async {
             match std::mem::take(&mut carried.purpose) {
                 Purpose::Inference(route) => {
                     // Rank extraction: from `X-Data-Parallel-Rank`, or else from the body.
                     let request = exchange.prepare(client, route).await?;
+                    exchange.reserve(&request).await?;
                     let search = exchange.route(client.head(), request).await?;
                     // Bootstrap injection: each attempt splices in the host, port and room of its own prefill target.
                     exchange.attempt(client, search).await
                 }
                 Purpose::Passthrough(pool) => {
+                    Box::pin(exchange.reserve_unread()).await?;
                     carried.passthrough = Some(Box::pin(exchange.place_unread(client, &pool)).await?.into());
                     client.allow_silent_websocket();
                     Ok(())

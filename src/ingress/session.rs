@@ -1,6 +1,5 @@
 //! Pingora's session, as the pipeline's downstream.
 
-use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
@@ -14,7 +13,9 @@ use super::connection::DownstreamStream;
 use super::deadline::within;
 use super::lent;
 use crate::error::Refusal;
-use crate::pipeline::{BodyBuffer, BodySink, Downstream, Exchange, Pumped, ResponsePump, Stop, too_slow};
+use crate::pipeline::{
+    BodyBuffer, BodySink, ClientAddress, Downstream, Exchange, Pumped, ResponsePump, Stop, too_slow,
+};
 
 /// Closing on a client that is still sending resets the connection, and it would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(5);
@@ -38,8 +39,8 @@ pub fn configure(session: &mut Session, timeout: Duration, is_stopping: bool) {
     session.set_keepalive(keep_alive);
 }
 
-pub fn address(session: &Session) -> Option<IpAddr> {
-    Some(session.client_addr()?.as_inet()?.ip())
+pub fn address(session: &Session, exchange: &Exchange) -> Option<ClientAddress> {
+    Some(exchange.client_address(session.client_addr()?.as_inet()?.ip(), &session.req_header().headers))
 }
 
 /// Reads Pingora's error on the client's connection.

@@ -1,4 +1,4 @@
-//! Who is asking: the client's key, its tenant's limit, and the id that its request goes by.
+//! Who is asking: the client's key, its tenant's limits, and the id that its request goes by.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,16 +6,20 @@ use std::sync::atomic::Ordering;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
+use super::edge::Cors;
 use crate::control::{Settings, Tenant};
 use crate::error::Refusal;
+use crate::quota::{self, Reservation};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
-/// Once counted, a client counts against its tenant's limit until it is released or dropped.
+/// Once counted, a client counts against its tenant's limits until it is released or dropped.
 pub struct Client {
     pub request_id: HeaderValue,
     /// `None` where the gateway has no keys.
     pub tenant: Option<Arc<Tenant>>,
+    pub(super) cors: Cors,
+    pub(super) reservation: Option<Reservation>,
     is_counted: bool,
 }
 
@@ -23,7 +27,8 @@ impl Client {
     pub fn unknown() -> Self {
         let random = fastrand::u128(..);
         let id: [u8; 32] = std::array::from_fn(|digit| b"0123456789abcdef"[(random >> (4 * digit)) as usize & 0xf]);
-        Self { request_id: HeaderValue::from_bytes(&id).expect("hex digits"), tenant: None, is_counted: false }
+        let request_id = HeaderValue::from_bytes(&id).expect("hex digits");
+        Self { request_id, tenant: None, cors: Cors::Off, reservation: None, is_counted: false }
     }
 
     /// Goes by the client's own id, if it sent a sensible one.
@@ -70,10 +75,13 @@ impl Client {
         Ok(())
     }
 
-    pub fn release(&mut self) {
-        if let Some(tenant) = &self.tenant
-            && std::mem::take(&mut self.is_counted)
-        {
+    /// Ends the request's hold on its tenant's limits, and charges the `tokens` that it has used.
+    pub fn release(&mut self, tokens: u64) {
+        let Some(tenant) = &self.tenant else { return };
+        if let Some(reservation) = self.reservation.take() {
+            tenant.quota.ledger.lock().settle(reservation, tokens, quota::now());
+        }
+        if std::mem::take(&mut self.is_counted) {
             tenant.open.fetch_sub(1, Ordering::Relaxed);
         }
     }
@@ -81,7 +89,7 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.release();
+        self.release(0);
     }
 }
 

@@ -61,6 +61,7 @@ pub use admit::Purpose;
 pub use body::{BodyBuffer, buffered_bytes, check_size, too_slow};
 pub use client::{Client, bearer};
 pub use downstream::{Downstream, Pumped};
+pub use edge::{ClientAddress, is_forwarding_header};
 pub use editor::Editor;
 pub use exchange::{Exchange, Pipeline};
 pub use failure::Cause;

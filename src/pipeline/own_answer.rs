@@ -20,25 +20,35 @@ impl Exchange {
                 let tenant = self.client.tenant.as_deref();
                 gateway.snapshot.load().model_list(only.as_deref(), tenant)?.to_string().into()
             }
+            Purpose::Preflight => return self.answer_preflight(downstream).await,
             Purpose::Ready => respond::readiness(gateway)?,
             _ => respond::ALIVE,
         };
-        self.write_json(downstream, StatusCode::OK, body).await
+        self.write_json(downstream, respond::json_head(StatusCode::OK), body).await
     }
 
     pub async fn refuse(&mut self, downstream: &mut impl Downstream, refusal: &Refusal) -> Result<(), Stop> {
-        self.write_json(downstream, refusal.status, refusal.to_json().into()).await
+        self.write_json(downstream, respond::refusal_head(refusal), refusal.to_json().into()).await
+    }
+
+    async fn answer_preflight(&mut self, downstream: &mut impl Downstream) -> Result<(), Stop> {
+        let mut head = Box::new(ResponseHeader::build_no_case(StatusCode::OK, None).expect("a valid status"));
+        self.stamp(&mut head);
+        self.client.cors.answer_preflight(&downstream.head().headers, &mut head)?;
+        downstream.write_head(head, Some(0)).await?;
+        downstream.finish(Bytes::new()).await
     }
 
     async fn write_json(
         &mut self,
         downstream: &mut impl Downstream,
-        status: StatusCode,
+        mut head: Box<ResponseHeader>,
         body: Bytes,
     ) -> Result<(), Stop> {
-        let mut head = respond::json_head(status);
-        self.stamp(&mut head);
+        // The tenant is charged what the summary will say, whichever way the request ends.
+        self.account.count_usage();
         self.release();
+        self.stamp(&mut head);
         downstream.write_head(head, Some(body.len() as u64)).await?;
         let body = if downstream.head().method == Method::HEAD { Bytes::new() } else { body };
         downstream.finish(body).await

@@ -5,19 +5,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderValue, StatusCode, Version};
+use http::{HeaderName, HeaderValue, StatusCode, Version};
 use pingora::http::ResponseHeader;
 use serde_json::{Value, json};
 
 use super::headers::set;
 use super::pump::ResponsePump;
 use crate::control::Gateway;
-use crate::error::Refusal;
+use crate::error::{Refusal, Retry};
 use crate::upstream::Reply;
 
 /// A worker's error that must become an event is read whole, within these limits.
 const MAX_ERROR: usize = 1 << 20;
 const ERROR_TIMEOUT: Duration = Duration::from_secs(2);
+/// Told to wait longer, some SDKs sleep for hours, and others retry at once. All of them obey `x-should-retry`.
+const MAX_SDK_WAIT_SECONDS: u32 = 61;
 
 pub const ALIVE: Bytes = Bytes::from_static(br#"{"status":"alive"}"#);
 
@@ -34,13 +36,21 @@ pub fn readiness(gateway: &Gateway) -> Result<Bytes, Refusal> {
 pub fn json_head(status: StatusCode) -> Box<ResponseHeader> {
     let mut head = ResponseHeader::build_no_case(status, Some(6)).expect("a valid status");
     set(&mut head, CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    match status.as_u16() {
-        401 => set(&mut head, WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
-        405 => set(&mut head, ALLOW, HeaderValue::from_static("POST")),
-        429 | 503 => set(&mut head, RETRY_AFTER, 1.into()),
+    Box::new(head)
+}
+
+pub fn refusal_head(refusal: &Refusal) -> Box<ResponseHeader> {
+    let mut head = json_head(refusal.status);
+    match (refusal.status.as_u16(), refusal.retry) {
+        (401, _) => set(&mut head, WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+        (405, _) => set(&mut head, ALLOW, HeaderValue::from_static("POST")),
+        (429 | 503, Retry::AfterSeconds(seconds)) => set(&mut head, RETRY_AFTER, seconds.into()),
         _ => {}
     }
-    Box::new(head)
+    if !matches!(refusal.retry, Retry::AfterSeconds(..=MAX_SDK_WAIT_SECONDS)) {
+        set(&mut head, HeaderName::from_static("x-should-retry"), HeaderValue::from_static("false"));
+    }
+    head
 }
 
 /// The head of a stream that must begin before any worker has answered.

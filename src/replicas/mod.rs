@@ -1,13 +1,14 @@
 //! Gateways that share a fleet tell each other what they do, through Valkey or Redis.
 //!
 //! Each keeps its own state and decides from it alone. What the others report is entered there as if it had happened
-//! here, so the store is never on a request's path.
+//! here, so routing never waits for the store. Only a request of a tenant with limits does, in `quotas`.
 
 mod journal;
 mod link;
 mod message;
 mod owners;
 mod peers;
+mod quotas;
 mod store;
 
 use std::collections::HashMap;
@@ -19,6 +20,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use owners::OwnersLink;
+pub use quotas::{Members, QuotaLink, StoreDown};
 pub use store::Store;
 
 use self::journal::Journal;
@@ -26,9 +28,12 @@ use self::link::Link;
 use crate::scheduler::Pool;
 use crate::supervise::supervise;
 
-/// The pools that are being shared, by name.
 #[derive(Default)]
-pub struct Replicas(Mutex<HashMap<Arc<str>, Sharing>>);
+pub struct Replicas {
+    /// Those that are being shared, by name.
+    pools: Mutex<HashMap<Arc<str>, Sharing>>,
+    pub quotas: QuotaLink,
+}
 
 struct Sharing {
     store: Store,
@@ -40,7 +45,7 @@ struct Sharing {
 impl Replicas {
     /// Shares these versions of the pools through `store`, and nothing else.
     pub fn follow<'a>(&self, store: Option<&Store>, pools: impl Iterator<Item = &'a Arc<Pool>>) {
-        let shared = &mut *self.0.lock();
+        let shared = &mut *self.pools.lock();
         let mut former = std::mem::take(shared);
         let Some(store) = store else { return };
         for pool in pools {
@@ -53,7 +58,13 @@ impl Replicas {
 
     /// The gateways whose load on a shared pool is known, this one included. 0 while the store is out of reach.
     pub fn gateways(&self, pool: &str) -> Option<usize> {
-        Some(self.0.lock().get(pool)?.gateways.load(Ordering::Relaxed))
+        Some(self.pools.lock().get(pool)?.gateways.load(Ordering::Relaxed))
+    }
+
+    /// The other gateways that are alive, if the store is in reach.
+    pub fn peers(&self) -> Option<u64> {
+        let gateways = self.pools.lock().values().map(|sharing| sharing.gateways.load(Ordering::Relaxed)).max()?;
+        (gateways as u64).checked_sub(1)
     }
 }
 

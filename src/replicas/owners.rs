@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use bytes::Bytes;
 use redis::streams::{StreamMaxlen, StreamReadOptions, StreamReadReply};
-use redis::{AsyncCommands, AsyncConnectionConfig, RedisResult};
+use redis::{AsyncCommands, RedisResult};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
@@ -33,11 +33,8 @@ impl OwnersLink {
     /// Sends the news and has `enter` take every record, until the store fails. The stream keeps about `kept`.
     pub async fn share(&mut self, kept: usize, enter: impl Fn(&[u8])) -> RedisResult<Infallible> {
         let key = format!("{}:owners", self.store.stated.name);
-        let limit = Some(STORE_TIMEOUT);
-        let config = AsyncConnectionConfig::new().set_connection_timeout(limit).set_response_timeout(limit);
-        let client = self.store.client()?;
         // A blocking read takes a connection to itself.
-        let connect = || client.get_multiplexed_async_connection_with_config(&config);
+        let connect = || self.store.connect(STORE_TIMEOUT);
         let (mut reader, mut writer) = tokio::try_join!(connect(), connect())?;
 
         let write = async {

@@ -1,9 +1,11 @@
 //! The process: its threads, its signals, and its life from start to stop or upgrade.
 
 mod drain;
+mod farewell;
 mod learned;
 mod listen;
 mod owners;
+mod quotas;
 pub mod reload;
 mod systemd;
 mod upgrade;
@@ -21,6 +23,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinHandle;
 
 use self::drain::Connections;
+use self::farewell::Farewell;
 use self::upgrade::{Listeners, Predecessor};
 use crate::admin::Admin;
 use crate::control::{self, ConfigSource, Gateway};
@@ -52,7 +55,10 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
         let mut interrupt = signal(SignalKind::interrupt())?;
         let terminate = signal(SignalKind::terminate())?;
         let upgrade = signal(SignalKind::user_defined2())?;
+        let config = source.file.clone();
         let (gateway, reread, renewal) = control::start(source, files, settings, listeners[0].local_addr()?)?;
+        let farewell = Farewell::default();
+        quotas::start(&gateway, config.as_deref(), &farewell);
         if systemd::is_present() {
             reload::listen(gateway.clone(), reread.clone());
         }
@@ -63,9 +69,10 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
         };
         let _sharing = supervise("the sharing of stored responses", gateway.clone(), owners::share_with_replicas);
         let life = async {
-            let (connections, accepting) = start(&gateway, &listeners, predecessor.as_ref(), on_start).await?;
+            let (connections, accepting) =
+                start(&gateway, &listeners, predecessor.as_ref(), &farewell, on_start).await?;
             tokio::select! {
-                () = serve(&gateway, listeners, connections, terminate, upgrade) => {}
+                () = serve(&gateway, listeners, connections, terminate, upgrade, &farewell) => {}
                 Err(_) = accepting => bail!("a listener has panicked, so the process ends"),
             }
             // When a service's main process exits, systemd kills the rest, with whatever streams they still have.
@@ -78,7 +85,7 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
             () = reloads => Err(anyhow!("signals no longer arrive, so the process ends")),
             _ = renewal => Err(anyhow!("reloads and changes of health no longer take effect, so the process ends")),
         };
-        gateway.telemetry.flush().await;
+        tokio::join!(gateway.telemetry.flush(), farewell.take());
         outcome
     });
     runtime.shutdown_background();
@@ -97,6 +104,7 @@ async fn start(
     gateway: &Arc<Gateway>,
     [main, admin]: &Listeners,
     predecessor: Option<&Predecessor>,
+    farewell: &Farewell,
     on_start: impl FnOnce(&Addresses),
 ) -> Result<(Connections, JoinHandle<()>)> {
     let addresses = Addresses { listen: main.local_addr()?, admin: admin.local_addr()? };
@@ -107,7 +115,7 @@ async fn start(
     let main = listen::service(front, main, tls, connections.closing.subscribe())?;
     let admin = listen::service(Admin::timed(gateway), admin, None, connections.closing.subscribe())?;
     if let Some(predecessor) = predecessor {
-        tokio::join!(gateway.probed(), owners::take_over(gateway));
+        tokio::join!(gateway.probed(), owners::take_over(gateway, farewell));
         learned::take_over(gateway);
         predecessor.relieve()?;
     }
@@ -125,10 +133,11 @@ async fn serve(
     connections: Connections,
     mut terminate: Signal,
     upgrade: Signal,
+    farewell: &Farewell,
 ) {
     let reporter = supervise("the reports to systemd", gateway.clone(), systemd::report);
     let successor = tokio::select! {
-        pid = replaced(gateway, listeners, upgrade) => Some(pid),
+        pid = replaced(gateway, listeners, upgrade, farewell) => Some(pid),
         _ = terminate.recv() => None,
     };
     let drained = async {
@@ -148,11 +157,11 @@ async fn serve(
 }
 
 /// Tries an upgrade at each signal, until one works.
-async fn replaced(gateway: &Arc<Gateway>, listeners: Listeners, mut signal: Signal) -> u32 {
+async fn replaced(gateway: &Arc<Gateway>, listeners: Listeners, mut signal: Signal, farewell: &Farewell) -> u32 {
     loop {
         signal.recv().await;
         log::info!("upgrading");
-        let offer = owners::offer(gateway);
+        let offer = owners::offer(gateway, farewell);
         let owners = (owners::SOCKET_VARIABLE, offer.as_ref().map_or(Path::new(""), |offer| &offer.socket));
         let file = learned::save(gateway).await;
         let learned = (learned::FILE_VARIABLE, file.as_ref().map_or(Path::new(""), |file| file.path()));

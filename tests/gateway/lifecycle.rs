@@ -42,11 +42,11 @@ async fn slow_link(address: &str) -> DuplexStream {
 }
 
 /// The process that an upgrade started, which is nobody's child here. Killed when dropped.
-struct Successor(u32);
+pub struct Successor(pub u32);
 
 impl Successor {
     /// Upgrades the process `pid`, which writes to the gateway's log.
-    async fn of(pid: u32, gateway: &Gateway) -> Self {
+    pub async fn of(pid: u32, gateway: &Gateway) -> Self {
         let seen = gateway.log().len();
         signal(pid, Signal::USR2);
         let find = || gateway.log()[seen..].split_once(" has taken over")?.0.rsplit(' ').next()?.parse().ok();

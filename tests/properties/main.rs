@@ -8,6 +8,7 @@ mod json;
 mod layers;
 mod prefix;
 mod prompt;
+mod quota;
 mod resume;
 mod scheduler;
 mod simulated;

@@ -18,7 +18,7 @@ use crate::throttle::throttled;
 
 /// Each costs a task and a check a second, so a caller that never removes any must meet a limit.
 const MAX_WORKERS: usize = 10_000;
-const STATE_FOLDER_VARIABLE: &str = "SHUNTER_STATE_DIR";
+pub const STATE_FOLDER_VARIABLE: &str = "SHUNTER_STATE_DIR";
 /// Names the file in which the process before an upgrade has left its workers.
 const HANDOVER_VARIABLE: &str = "SHUNTER_UPGRADE_WORKERS";
 
