@@ -199,6 +199,7 @@ def main() -> None:
         folder = Path(name)
         (folder / "nginx.conf").write_text(NGINX.replace("FOLDER", name))
         (folder / "reply").write_text(json.dumps(reply))
+        os.environ["SHUNTER_STATE_DIR"] = name
         (folder / "hook.rhai").write_text(HOOK)
         with (
             running(1, folder, "nginx", "-p", ".", "-c", "nginx.conf"),

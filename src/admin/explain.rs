@@ -4,13 +4,14 @@ use std::borrow::Cow;
 
 use http::header::AUTHORIZATION;
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Method};
+use http::{HeaderName, HeaderValue, Method, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
 use crate::control::{ServedPool, Settings, Snapshot, Tenant};
 use crate::error::{Refusal, excerpt, suggestion};
 use crate::pipeline;
+use crate::policy::HookStop;
 use crate::request::route::CHAT;
 use crate::request::{Request, Route};
 use crate::scheduler::Explanation;
@@ -56,8 +57,23 @@ pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Ex
         request.isolate(&tenant.cache_salt);
     }
 
-    let mut steps = Vec::new();
-    let (served, request) = pipeline::preview(snapshot, request, tenant, &mut steps)?;
+    let outcome = snapshot.settings.explain_hook(request);
+    let mut steps = Vec::from_iter(outcome.steps.iter().map(|step| format!("on_request {step}")));
+    if let Err(stop) = outcome.result {
+        let mut refusal = stop.refusal();
+        refusal.message = match stop {
+            HookStop::Rejected(_) => format!("on_request would refuse it with {}: {}", refusal.status, refusal.message),
+            HookStop::Failed(error) => format!("on_request would fail, and the request get 500: {error}"),
+        };
+        return Err(Refusal { status: StatusCode::UNPROCESSABLE_ENTITY, ..refusal });
+    }
+    if let Some(tenant) = tenant {
+        steps.push(tenant.status().to_string());
+        steps.extend(
+            tenant.would_refuse(&outcome.request).map(|refusal| format!("It would get 429: {}", refusal.message)),
+        );
+    }
+    let (served, request) = pipeline::preview(snapshot, outcome.request, tenant, &mut steps)?;
     let ServedPool { pool, models, .. } = &**served;
     if let Some(model) = request.model.as_deref().filter(|model| served.lacks(model)) {
         steps.push(format!("Warning: no worker of pool {} lists the model `{}`.", pool.name, excerpt(model)));

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use prometheus::{Registry, TextEncoder};
 
 use super::status::{PoolStatus, State, Status, TargetStatus};
-use crate::control::{Gateway, Snapshot};
+use crate::control::{Gateway, LimitStatus, Snapshot, TenantStatus};
 use crate::observe::{Labels, Row, Tokens};
 
 /// A name, its help, and how to read it. One that ends in `_total` is a counter.
@@ -65,6 +65,14 @@ const OF_TARGET: &[Family<TargetStatus>] = &[
     }),
 ];
 
+const OF_TENANT: &[Family<TenantStatus>] =
+    &[("tenant_open_requests", "The tenant's open requests at this gateway.", |tenant| tenant.open_requests as f64)];
+
+const OF_LIMIT: &[Family<LimitStatus>] = &[
+    ("tenant_limit", "What the tenant's limit allows.", |limit| limit.limit as f64),
+    ("tenant_limit_used", "What counts against it now, at all gateways.", |limit| limit.used as f64),
+];
+
 const OF_TOKENS: &[Family<Tokens>] = &[
     ("prompt_tokens_total", "Prompt tokens.", |tokens| tokens.prompt as f64),
     ("cached_tokens_total", "Prompt tokens that the engine reports as cached.", |tokens| tokens.cached as f64),
@@ -101,6 +109,11 @@ pub fn render(gateway: &Gateway, snapshot: &Snapshot) -> Vec<u8> {
     write(&mut text, RELOADS, reloads.map(|(result, count)| (labels([("result", result)]), count)));
     write(&mut text, OF_POOL, status.pools.iter().map(|pool| (labels([("pool", &pool.name)]), pool)));
     write(&mut text, OF_TARGET, targets);
+    write(&mut text, OF_TENANT, status.tenants.iter().map(|tenant| (labels([("tenant", &tenant.name)]), tenant)));
+    let limits = status.tenants.iter().flat_map(|tenant| {
+        tenant.limits.iter().map(|limit| (labels([("limit", &*limit.name), ("tenant", &tenant.name)]), limit))
+    });
+    write(&mut text, OF_LIMIT, limits);
     text.into()
 }
 

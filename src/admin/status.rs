@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Seconds};
 use crate::config::Config;
-use crate::control::{Destination, Gateway, Offers, Reloads, ServedPool, Snapshot};
+use crate::control::{Destination, Gateway, Offers, Reloads, ServedPool, Snapshot, TenantStatus};
 use crate::engine::probe::{keeps_prefilled_cache, reports_load};
 use crate::engine::shortfalls::shortfalls;
 use crate::error::Diagnostic;
@@ -28,6 +28,8 @@ pub struct Status {
     /// The public names.
     #[serde(default)]
     pub models: Vec<ModelStatus>,
+    #[serde(default)]
+    pub tenants: Vec<TenantStatus>,
     /// A sentence for each name that the config lists and no worker serves.
     #[serde(default)]
     pub unserved: Vec<String>,
@@ -139,6 +141,7 @@ impl Status {
             needs_restart: snapshot.settings.needs_restart,
             pools: snapshot.pools.iter().map(|served| PoolStatus::of(gateway, served, config, now)).collect(),
             models: config.models.keys().filter_map(|name| ModelStatus::of(name, snapshot)).collect(),
+            tenants: gateway.tenants(),
             unserved: Offers::of(snapshot).unserved(config),
         }
     }

@@ -124,6 +124,7 @@ fn describe(status: &Status) -> String {
     lines.extend(draining.iter().map(|url| drain_progress(status, url).1));
     lines.extend(status.unserved.iter().map(|sentence| format!("Warning: {sentence}")));
     lines.extend(status.models.iter().map(describe_model));
+    lines.extend(status.tenants.iter().filter(|tenant| !tenant.limits.is_empty()).map(ToString::to_string));
     lines.extend(status.pools.iter().map(describe_pool));
     lines.join("\n")
 }

@@ -1,14 +1,16 @@
 //! The tenants, with what each may do and what it is using.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, ConfigError, Files};
-use crate::quota::{self, Allowance, Quota};
-use crate::request::salt;
+use crate::error::Refusal;
+use crate::quota::{self, Allowance, Cost, Quota};
+use crate::request::{Request, salt};
 
 pub struct Tenant {
     pub name: Arc<str>,
@@ -50,7 +52,28 @@ pub struct LimitStatus {
     pub reset_seconds: u64,
 }
 
+impl fmt::Display for TenantStatus {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "tenant {}: {} open", self.name, self.open_requests)?;
+        if let Some(most) = self.max_concurrent {
+            write!(f, " of {most}")?;
+        }
+        self.limits.iter().try_for_each(|it| write!(f, "; {} of {} {}", it.used, it.limit, it.name.replace('_', " ")))
+    }
+}
+
 impl Tenant {
+    /// The refusal that its limits would give a request now.
+    pub fn would_refuse(&self, request: &Request) -> Option<Refusal> {
+        let cost = Cost::of(request);
+        if let Err(refusal) = cost.check_size(&self.allowance) {
+            return Some(refusal);
+        }
+        let ledger = &mut *self.quota.ledger.lock();
+        let reserved = ledger.reserve(&self.allowance, &cost, quota::now());
+        reserved.map(|reservation| ledger.cancel(reservation, quota::now())).err().map(Refusal::from)
+    }
+
     pub fn status(&self) -> TenantStatus {
         let standings = self.quota.ledger.lock().standings(&self.allowance, quota::now());
         let limits = standings.into_iter().flatten().map(|standing| LimitStatus {

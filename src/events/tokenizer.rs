@@ -117,7 +117,7 @@ impl Tokenizer {
 fn is_readable(request: &Request) -> bool {
     matches!(request.route.kind, Kind::Chat | Kind::Completion | Kind::Generate)
         && request.route != CHAT_BATCH
-        && request.body.text().len() <= MAX_BODY
+        && request.body.size() <= MAX_BODY
 }
 
 /// The style of the engine that the pool's models name as their owner.

@@ -306,7 +306,7 @@ impl Outgoing {
     }
 
     async fn send(&mut self) -> Result<Reply, Cause> {
-        let mut parts = match self.request.body.text().is_empty() {
+        let mut parts = match self.request.body.size() == 0 {
             true => SmallVec::new(),
             false => self.edits.apply(&self.request.body, |name| sanitize::strips_field(name, self.trusted)),
         };

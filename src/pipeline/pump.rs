@@ -238,8 +238,8 @@ impl ResponsePump {
         rewritten.filter(|usage| usage.output.is_some()).unwrap_or_else(read)
     }
 
-    /// How far the answer has got.
-    pub(super) fn progress(&self) -> Progress {
+    /// How far the answer has got, which is also what its tenant's share is charged if it ends here.
+    pub(super) fn progress(&mut self) -> Progress {
         let reported = self.usage();
         let uncounted_output = match &self.editor {
             _ if !self.answer.reply.is_event_stream => (self.bytes / BYTES_PER_TOKEN) as u64,
@@ -247,6 +247,9 @@ impl ResponsePump {
             _ if reported.output.is_none() => self.chunks.into(),
             _ => 0,
         };
+        if let Some(lease) = &mut self.answer.lease {
+            lease.served(reported.prompt, Some(reported.output.unwrap_or(0) + uncounted_output));
+        }
         Progress::Answered { reported, uncounted_output, is_whole: self.is_complete }
     }
 
@@ -261,6 +264,7 @@ impl ResponsePump {
             None => usage,
         };
         if let Some(mut lease) = self.answer.lease.take() {
+            lease.served(own.prompt, None);
             if let Some((prompt, cached)) = own.prompt.zip(own.cached) {
                 lease.saw_usage(prompt, cached);
             }

@@ -105,7 +105,7 @@ impl Quarantine {
     /// Notes that a worker has answered the request.
     pub fn acquit(&self, request: &Request) {
         let has_strikes = self.has_strikes.load(Ordering::Relaxed);
-        if has_strikes || request.body.text().len() <= MAX_PROVEN_BYTES {
+        if has_strikes || request.body.size() <= MAX_PROVEN_BYTES {
             let fingerprint = fingerprint(request);
             self.proven_slot(fingerprint).store(fingerprint, Ordering::Relaxed);
             if has_strikes {
@@ -250,5 +250,5 @@ impl Strikes {
 fn fingerprint(request: &Request) -> u64 {
     let tenant = XxHash3_64::oneshot(request.tenant.as_deref().unwrap_or_default().as_bytes());
     let route = XxHash3_64::oneshot_with_seed(tenant, request.route.path.as_bytes());
-    crate::request::mix(route ^ XxHash3_64::oneshot(request.body.text()))
+    crate::request::mix(route ^ XxHash3_64::oneshot(request.body.original()))
 }

@@ -124,3 +124,21 @@ async fn a_body_is_read_as_its_own_route_reads_it() {
     let body = json!({"text": "hi", "sampling_params": {"max_new_tokens": 77}}).to_string();
     assert_eq!(explained(&gateway, &[&body]).await["legs"][0]["verdict"], "reject with 418: 77");
 }
+
+#[tokio::test]
+async fn it_tells_what_the_hook_and_the_tenants_limits_would_do() {
+    let engine = Engine::vllm().start().await;
+    let script = r#"fn on_request(req) { if req.stream { reject(400, "No streams.") } req.max_tokens = 5; }"#;
+    let gateway = Gateway::scripted(script, &[&engine], "[tenants.a]\nkeys = 'a'\nrequests_per_minute = 1\n").await;
+    let request = chat("hi").to_string();
+    let said = explain(&gateway, &[&request, "--tenant", "a"]).await.stdout;
+    assert!(
+        said.contains("to 5 tokens") && said.contains("0 of 1 requests per minute") && !said.contains("429"),
+        "{said}"
+    );
+    gateway.chat().key("a").send().await.ok();
+    assert!(explain(&gateway, &[&request, "--tenant", "a"]).await.stdout.contains("It would get 429"));
+    assert_eq!(gateway.metric("shunter_tenant_limit_used", &[r#"tenant="a""#]).await, 1.0);
+    let refused = explain(&gateway, &[&streamed_chat("hi").to_string()]).await;
+    assert!(refused.stderr.contains("on_request would refuse it with 400 Bad Request: No streams."), "{refused:?}");
+}

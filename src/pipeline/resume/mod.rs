@@ -54,7 +54,7 @@ impl Resumable {
     pub fn of(search: &Search, gateway: &Arc<Gateway>, limits: &Limits) -> Option<Box<Self>> {
         let request = search.request();
         let terms = Terms::of(request)?;
-        let Some(allowance) = Allowance::new(request.body.text().len(), limits.resume_bytes.bytes()) else {
+        let Some(allowance) = Allowance::new(request.body.size(), limits.resume_bytes.bytes()) else {
             warn_of_budget();
             return None;
         };
@@ -81,7 +81,7 @@ impl Resumable {
         if !self.rewriter.has_output() && self.rewriter.broken().is_none() {
             feed(&mut self.rewriter, reply).await?;
             if let Some((request, allowance)) = &mut self.kept
-                && !allowance.grow_to(request.body.text().len() + self.rewriter.size())
+                && !allowance.grow_to(request.body.size() + self.rewriter.size())
             {
                 warn_of_budget();
                 self.kept = None;
