@@ -133,8 +133,9 @@ impl Gateway {
 
     /// The counts of the tenants that have limits, in the order of their names.
     pub fn limited_quotas(&self) -> Vec<Arc<Quota>> {
-        let limited = self.tenants_by_name().into_values().filter(|tenant| tenant.allowance.is_limited());
-        limited.map(|tenant| tenant.quota.clone()).collect()
+        let snapshot = self.snapshot.load();
+        let limited = snapshot.settings.tenants.values().filter(|tenant| tenant.allowance.is_limited());
+        BTreeMap::from_iter(limited.map(|tenant| (&tenant.name, &tenant.quota))).into_values().cloned().collect()
     }
 }
 

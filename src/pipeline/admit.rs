@@ -116,9 +116,8 @@ impl Exchange {
                 Err(exceeded) => return Err(exceeded.into()),
             };
             let synced = link.sync(quota).await;
-            let is_unconfirmed = |held: &mut Reservation| {
-                synced.is_err() || !quota.ledger.lock().confirms(allowance, held, quota::now())
-            };
+            let is_unconfirmed =
+                |held: &mut Reservation| synced.is_err() || !quota.ledger.lock().confirms(allowance, held);
             if let Some(held) = self.client.reservation.take_if(is_unconfirmed) {
                 quota.ledger.lock().cancel(held, quota::now());
                 link.publish(quota);

@@ -10,7 +10,7 @@ use super::edge::is_forwarding_header;
 use crate::control::Tenant;
 use crate::engine::sanitize;
 use crate::observe::{Summary, TargetName};
-use crate::quota::{self, Millis, Standing};
+use crate::quota::{self, Millis, Reservation, Standing};
 use crate::request::RANK_HEADER;
 use crate::upstream::is_hop_by_hop;
 
@@ -87,7 +87,7 @@ pub fn for_client(head: &mut ResponseHeader, client: &Client, shown: Option<&Sum
     set(head, REQUEST_ID, client.request_id.clone());
     client.cors.stamp(head);
     if let Some(tenant) = client.tenant.as_ref().filter(|tenant| tenant.allowance.is_limited()) {
-        show_limits(head, tenant);
+        show_limits(head, tenant, client.reservation.as_ref());
     }
     if head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
         // nginx would otherwise pass the tokens on in lumps.
@@ -107,9 +107,12 @@ fn speaks_for_gateway(name: &str, client: &Client) -> bool {
 }
 
 /// OpenAI has one set of headers for tokens, so it goes to the limit that has fewer left.
-fn show_limits(head: &mut ResponseHeader, tenant: &Tenant) {
+fn show_limits(head: &mut ResponseHeader, tenant: &Tenant, reservation: Option<&Reservation>) {
     let [requests, minute, day] = tenant.quota.ledger.lock().standings(&tenant.allowance, quota::now());
-    let tokens = minute.into_iter().chain(day).min_by_key(Standing::remaining);
+    // A guess at this answer's length would tell a client to wait for tokens that it has not used.
+    let guessed = reservation.map_or(0, Reservation::guessed);
+    let tokens = minute.into_iter().chain(day).map(|it| Standing { used: it.used.saturating_sub(guessed), ..it });
+    let tokens = tokens.min_by_key(Standing::remaining);
     for ([limit, remaining, reset], standing) in [(REQUEST_LIMITS, requests), (TOKEN_LIMITS, tokens)] {
         if let Some(standing) = standing {
             set(head, limit, standing.allowed.into());

@@ -1,5 +1,6 @@
 //! All the tallies that a process knows of one tenant, and the decisions that follow from them.
 
+use std::collections::VecDeque;
 use std::iter::once;
 
 use super::cost::Cost;
@@ -8,12 +9,22 @@ use super::tally::{Tally, TallyId};
 
 /// The wait that a client is given when only open requests stand between it and the day's limit.
 const SETTLING_WAIT: Millis = 10_000;
+/// A request looks at its round long before this many more have passed.
+const ROUNDS_KEPT: usize = 64;
 
 pub struct Ledger {
     own: Tally,
     /// Those of other gateways, and of this one's former processes.
     others: Vec<Tally>,
     isolation: Option<Isolation>,
+    /// The latest, oldest first.
+    rounds: VecDeque<Round>,
+}
+
+/// What the others had used of each limit when the store first got a revision of this process's tally.
+struct Round {
+    revision: u64,
+    others: [u64; 3],
 }
 
 /// While the store is out of reach, each other gateway is taken to admit as much as this one does.
@@ -27,6 +38,8 @@ struct Isolation {
 #[derive(Debug)]
 #[must_use]
 pub struct Reservation {
+    /// The first revision of the tally that has it.
+    revision: u64,
     charged: Millis,
     tokens: u64,
     needed: u64,
@@ -34,9 +47,16 @@ pub struct Reservation {
     own_before: [u64; 3],
 }
 
+impl Reservation {
+    /// The tokens that are held only because the request set no `max_tokens`.
+    pub fn guessed(&self) -> u64 {
+        self.tokens.saturating_sub(self.needed)
+    }
+}
+
 impl Ledger {
     pub fn new(id: TallyId) -> Self {
-        Self { own: Tally::new(id), others: Vec::new(), isolation: None }
+        Self { own: Tally::new(id), others: Vec::new(), isolation: None, rounds: VecDeque::new() }
     }
 
     /// Admits a request if every limit has room for it. Otherwise it names the limit with the longest wait.
@@ -53,15 +73,28 @@ impl Ledger {
         }
         let own_before = Limit::ALL.map(|limit| self.own.used(limit, now));
         let tokens = cost.reserved();
-        Ok(Reservation { charged: self.own.reserve(tokens, now), tokens, needed, own_before })
+        let charged = self.own.reserve(tokens, now);
+        Ok(Reservation { revision: self.own.revision, charged, tokens, needed, own_before })
     }
 
-    /// Whether a reservation still fits beside what the others have admitted. Gateways that each publish their tally,
-    /// then read the others' and then ask this cannot pass a limit together, since the later one sees the earlier.
-    pub fn confirms(&mut self, allowance: &Allowance, reservation: &Reservation, now: Millis) -> bool {
+    /// Notes that the store has this `revision` of the process's tally, and that all which it then had is merged.
+    pub fn note_round(&mut self, revision: u64, now: Millis) {
+        if self.rounds.back().is_some_and(|last| last.revision >= revision) {
+            return;
+        }
+        if self.rounds.len() == ROUNDS_KEPT {
+            self.rounds.pop_front();
+        }
         self.advance(now);
+        self.rounds.push_back(Round { revision, others: Limit::ALL.map(|limit| self.used_by_others(limit, now)) });
+    }
+
+    /// Whether a reservation fits beside all that reached the store before it, which puts every gateway's requests
+    /// in one order. A later round would not do: two gateways could each give way to the other.
+    pub fn confirms(&self, allowance: &Allowance, reservation: &Reservation) -> bool {
+        let Some(round) = self.rounds.iter().find(|round| round.revision >= reservation.revision) else { return false };
         allowance.iter().all(|(limit, allowed)| {
-            let used = self.used_by_others(limit, now).saturating_add(reservation.own_before[limit as usize]);
+            let used = round.others[limit as usize].saturating_add(reservation.own_before[limit as usize]);
             fits(used, need(limit, allowed, reservation.needed), allowed)
         })
     }

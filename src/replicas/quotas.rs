@@ -157,18 +157,25 @@ async fn round(store: &Store, connection: &mut MultiplexedConnection, quotas: &[
     // As a transaction, so that of two gateways that want the last of a limit, one gets it.
     let mut commands = redis::pipe();
     commands.atomic();
+    let mut revisions = Vec::with_capacity(quotas.len());
     for quota in quotas {
         let key = key(quota);
-        if let Some(own) = quota.ledger.lock().own(quota::now()) {
+        let ledger = &mut *quota.ledger.lock();
+        let own = ledger.own(quota::now());
+        if let Some(own) = own {
             write(&mut commands, &key, own);
         }
+        revisions.push(own.map_or(0, |own| own.revision));
         commands.hvals(&key);
     }
     let hashes: Vec<Vec<Vec<u8>>> = commands.query_async(connection).await?;
 
     let mut repairs = redis::pipe();
-    for (quota, fields) in quotas.iter().zip(hashes) {
+    for ((quota, fields), revision) in quotas.iter().zip(hashes).zip(revisions) {
         merge(quota, &key(quota), &fields, &mut repairs);
+        let ledger = &mut *quota.ledger.lock();
+        ledger.rejoin();
+        ledger.note_round(revision, quota::now());
     }
     if repairs.is_empty() { Ok(()) } else { repairs.exec_async(connection).await }
 }
@@ -176,7 +183,6 @@ async fn round(store: &Store, connection: &mut MultiplexedConnection, quotas: &[
 /// Enters what the store has. The `repairs` remove what is spent, and restore what the store has lost or never got.
 fn merge(quota: &Quota, key: &str, fields: &[Vec<u8>], repairs: &mut Pipeline) {
     let now = quota::now();
-    quota.ledger.lock().rejoin();
     let mut revisions = HashMap::<TallyId, u64>::new();
     for field in fields {
         match rmp_serde::from_slice::<Tally>(field) {

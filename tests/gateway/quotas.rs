@@ -100,7 +100,8 @@ async fn tokens_are_reserved_and_then_settled() {
     assert_eq!(tokens_left(&gateway).await, 460);
 
     // What is assumed of an answer with no `max_tokens` is more than is left, and refuses nothing.
-    ask(&gateway, json!({})).send().await.ok();
+    let served = ask(&gateway, json!({})).send().await.ok();
+    assert!((430..460).contains(&number(&served, "x-ratelimit-remaining-tokens")));
     assert_eq!(tokens_left(&gateway).await, 450);
     gateway.post("/tokenize", chat(&"word ".repeat(5000))).key("ka").send().await.ok();
     assert_eq!(tokens_left(&gateway).await, 450);
@@ -393,13 +394,16 @@ async fn an_upgrade_counts_nothing_twice_with_a_store_and_files() {
 
 #[tokio::test]
 #[ignore = "needs valkey-server"]
-async fn the_stores_certificate_is_checked_against_the_systems_roots() {
+async fn the_stores_certificate_is_checked_against_the_systems_roots_or_the_stated_ones() {
     let (engine, store) = (Engine::generic().start().await, TlsStore::new().await);
     let config = pool("main", "round_robin", &[&engine]) + &store.table_without_ca();
     let wary = Gateway::start(&config).await;
     wary.logs("invalid peer certificate").await;
     assert!(!wary.log().contains("hunter2"));
     counts_gateways(&Folder::new().env("SSL_CERT_FILE", &store.certificate()).start(&config).await, 1).await;
+
+    let with_no_roots = Folder::new().file("none.pem", "").env("SSL_CERT_FILE", "none.pem").env("SSL_CERT_DIR", ".");
+    counts_gateways(&with_no_roots.start(&(pool("main", "round_robin", &[&engine]) + &store.table())).await, 1).await;
 }
 
 #[tokio::test]

@@ -43,12 +43,15 @@ fn used(ledger: &mut Ledger, limit: Limit, now: Millis) -> u64 {
 
 /// What one round with the store does.
 fn sync(ledger: &mut Ledger, store: &mut Ledger, now: Millis) {
+    let mut revision = 0;
     if let Some(own) = ledger.own(now) {
+        revision = own.revision;
         store.merge(serde_json::from_value(serde_json::to_value(own).unwrap()).unwrap());
     }
     for tally in store.tallies(now) {
         ledger.merge(tally.clone());
     }
+    ledger.note_round(revision, now);
 }
 
 #[test]
@@ -71,7 +74,7 @@ fn gateways_together_never_pass_a_limit_however_their_steps_interleave() {
             rng.shuffle(&mut unconfirmed);
             for (gateway, reservation, tokens) in unconfirmed {
                 sync(&mut ledgers[gateway], &mut store, now);
-                if ledgers[gateway].confirms(&allowance, &reservation, now) {
+                if ledgers[gateway].confirms(&allowance, &reservation) {
                     open.push((gateway, reservation, admitted.len()));
                     admitted.push(Admitted { at: now, tokens, ended: None });
                 } else {
@@ -96,6 +99,38 @@ fn gateways_together_never_pass_a_limit_however_their_steps_interleave() {
                 assert_eq!(used(&mut store, Limit::TokensPerDay, now), truth[2]);
             }
         }
+    });
+}
+
+#[test]
+fn a_burst_at_several_gateways_gets_the_whole_limit() {
+    for_seeds(300, |rng| {
+        let (allowed, now) = (rng.u64(1..30), start(rng));
+        let allowance = Allowance { requests_per_minute: NonZeroU64::new(allowed), ..Allowance::default() };
+        let (mut ledgers, mut store) = ([0, 1, 2].map(Ledger::new), Ledger::new(99));
+        let (mut unsent, mut admitted) = (allowed + rng.u64(..20), 0);
+        let mut unwritten = Vec::<(usize, Reservation)>::new();
+        let mut written = Vec::new();
+        while unsent > 0 || !unwritten.is_empty() || !written.is_empty() {
+            let gateway = rng.usize(..3);
+            match rng.u8(..8) {
+                0..5 if unsent > 0 => {
+                    unsent -= 1;
+                    let reserved = ledgers[gateway].reserve(&allowance, &Cost::default(), now);
+                    unwritten.extend(reserved.map(|reservation| (gateway, reservation)));
+                }
+                5 | 6 => {
+                    sync(&mut ledgers[gateway], &mut store, now);
+                    written.extend(unwritten.extract_if(.., |(at, _)| *at == gateway));
+                }
+                _ if written.is_empty() => {}
+                _ => match written.swap_remove(rng.usize(..written.len())) {
+                    (gateway, reservation) if ledgers[gateway].confirms(&allowance, &reservation) => admitted += 1,
+                    (gateway, reservation) => ledgers[gateway].cancel(reservation, now),
+                },
+            }
+        }
+        assert_eq!(admitted, allowed);
     });
 }
 
