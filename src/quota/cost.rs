@@ -32,7 +32,7 @@ impl Cost {
         let prompts = if request.route.generates() { request.batch_size.unwrap_or(1) } else { 0 };
         Self {
             prompt: request.rough_tokens().into(),
-            answers: (prompts as u64).saturating_mul(samples(request) as u64),
+            answers: (prompts as u64).saturating_mul(request.samples() as u64),
             // To llama.cpp, -1 means no limit.
             max_tokens: request.max_tokens().filter(|tokens| *tokens >= 0.0).map(|tokens| tokens as u64),
         }
@@ -67,8 +67,4 @@ impl Cost {
     fn output(&self, if_unstated: u64) -> u64 {
         self.answers.saturating_mul(self.max_tokens.unwrap_or(if_unstated))
     }
-}
-
-fn samples(request: &Request) -> f64 {
-    ["n", "best_of"].iter().filter_map(|key| request.body.get(key)?.as_number()).fold(1.0, f64::max)
 }

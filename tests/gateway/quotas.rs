@@ -89,6 +89,8 @@ async fn tokens_are_reserved_and_then_settled() {
     assert!((350..400).contains(&tokens_left(&gateway).await));
     assert!(stream.headers.contains_key("x-ratelimit-remaining-tokens"));
     spend(&gateway, 500).send().await.refused(429, "`tokens_per_minute`");
+    let sampled = json!({"text": "a", "sampling_params": {"n": 3, "max_new_tokens": 150}});
+    gateway.post("/generate", sampled).key("ka").send().await.refused(429, "`tokens_per_minute`");
     let batch = json!({"model": MODEL, "prompt": ["a", "b", "c"], "max_tokens": 150});
     gateway.post("/v1/completions", batch).key("ka").send().await.refused(429, "`tokens_per_minute`");
 
