@@ -29,9 +29,10 @@ pub struct Lease {
     ahead: f64,
     /// `None` until the answer begins.
     last_heard: Option<Seconds>,
-    /// What its tenant was charged when it was opened, and what is known to have been served instead.
-    charged: Charge,
-    served: Option<Charge>,
+    /// What its tenant was charged when it was opened, and the tokens that are known to have been served.
+    charged: Option<Charge>,
+    served_prompt: Option<u64>,
+    served_output: Option<u64>,
 }
 
 /// How much of the fleet's history a decision has taken into account. `None` accepts whatever has happened since.
@@ -97,7 +98,7 @@ impl Lease {
         if let Some(slot) = prefill_slot {
             loads.slots[slot].unfetched += 1;
         }
-        let charged = claim.tenant.as_ref().map(|tenant| loads.tenants.open(tenant, claim.tokens, now));
+        let charged = claim.tenant.as_ref().and_then(|tenant| loads.tenants.open(tenant, claim.tokens, now));
         loads.picks += 1;
         let id = loads.picks;
         let work = f64::from(claim.work);
@@ -131,8 +132,9 @@ impl Lease {
             sent: now,
             ahead,
             last_heard: None,
-            charged: charged.unwrap_or_default(),
-            served: None,
+            charged,
+            served_prompt: None,
+            served_output: None,
         }
     }
 
@@ -233,9 +235,16 @@ impl Lease {
 
     /// Notes the tokens that were really served, for its tenant's share.
     pub fn served(&mut self, prompt_tokens: Option<u64>, output_tokens: Option<u64>) {
-        let served = self.served.get_or_insert(self.charged);
-        served.prompt = prompt_tokens.map_or(served.prompt, |tokens| tokens as f64);
-        served.output = output_tokens.map_or(served.output, |tokens| tokens as f64);
+        self.served_prompt = prompt_tokens.or(self.served_prompt);
+        self.served_output = output_tokens.or(self.served_output);
+    }
+
+    /// The prompt counts even with no answer, or a tenant could take the engines' time for nothing by leaving.
+    fn undercharged(&self) -> f64 {
+        let Some(Charge { prompt, output }) = self.charged else { return 0.0 };
+        let likely_output = if self.is_answered() { output } else { 0.0 };
+        let known_or = |known: Option<u64>, likely: f64| known.map_or(likely, |tokens| tokens as f64);
+        known_or(self.served_prompt, prompt) + known_or(self.served_output, likely_output) - prompt - output
     }
 
     /// The engine has said how much of the prompt it had cached.
@@ -266,9 +275,7 @@ impl Drop for Lease {
             loads.slots[slot].unfetched -= 1;
         }
         if let Some(tenant) = &self.claim.tenant {
-            // The prompt counts even with no answer, or a tenant could take the engines' time for nothing by leaving.
-            let output = if self.is_answered() { self.charged.output } else { 0.0 };
-            loads.tenants.close(tenant, self.charged, self.served.unwrap_or(Charge { output, ..self.charged }));
+            loads.tenants.close(tenant, self.undercharged());
         }
         if let Some(turn) = loads.slots[self.claim.target.slot].turns.remove(&self.id) {
             loads.end_turn(self.claim.target.slot, &turn, self.is_answered());

@@ -1,14 +1,15 @@
 //! The service that each tenant has had from a pool, by which a full fleet is divided.
 //!
-//! A request is charged its prompt and a usual answer when it is sent, and the charge is put right when it ends.
+//! A request is charged its prompt and a usual answer when it is sent, and the charge is put right when it ends. While
+//! nobody waits, service is free.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::clock::Seconds;
 
-/// A tenant with nothing in our queue can make up for what others were served in one or two such spans. That covers the
-/// time that it takes to find an engine full, during which requests wait there in their order of arrival.
+/// A tenant whose requests are all in flight can make up for what others were served in one or two such spans, since its
+/// next requests may only be waiting for those to end.
 const MEMORY: Seconds = 5.0;
 /// The service that a tenant can make up for, having been passed over while its targets were busy.
 const MAX_CREDIT_TOKENS: f64 = 1e6;
@@ -19,6 +20,8 @@ pub struct Tenants {
     accounts: HashMap<Arc<str>, Account, foldhash::fast::RandomState>,
     /// The accounts that have a request in flight or waiting.
     active: usize,
+    /// All their waiting requests.
+    waiting: usize,
     /// The most that any tenant had been served when it was served again.
     virtual_time: f64,
     /// The virtual time at the last two marks, and the time of the later one.
@@ -39,7 +42,7 @@ struct Account {
 }
 
 /// The tokens of one request, as far as they are known.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Charge {
     pub prompt: f64,
     pub output: f64,
@@ -90,29 +93,35 @@ impl Tenants {
 
     pub fn begin_wait(&mut self, tenant: &Arc<str>, now: Seconds) {
         self.activate(tenant, now).waiting += 1;
+        self.waiting += 1;
     }
 
     pub fn end_wait(&mut self, tenant: &str) {
         let Some(account) = self.accounts.get_mut(tenant) else { return };
         account.waiting -= 1;
+        self.waiting -= 1;
         self.active -= usize::from(!account.is_active());
     }
 
-    /// Charges a request that is being sent.
-    pub fn open(&mut self, tenant: &Arc<str>, prompt: u32, now: Seconds) -> Charge {
+    /// Charges a request that is being sent, if any are waiting.
+    pub fn open(&mut self, tenant: &Arc<str>, prompt: u32, now: Seconds) -> Option<Charge> {
+        let is_free = self.waiting == 0;
         let account = self.activate(tenant, now);
+        account.inflight += 1;
+        if is_free {
+            return None;
+        }
         let start = account.served;
         let charge = Charge { prompt: prompt.into(), output: account.usual_output.unwrap_or(0.0) };
-        account.inflight += 1;
         account.add(charge.prompt + charge.output);
         self.virtual_time = self.virtual_time.max(start);
-        charge
+        Some(charge)
     }
 
-    /// Puts what was served in place of what was charged.
-    pub fn close(&mut self, tenant: &str, charged: Charge, served: Charge) {
+    /// `undercharged` is the tokens that the request was served, less those that it was charged.
+    pub fn close(&mut self, tenant: &str, undercharged: f64) {
         let Some(account) = self.accounts.get_mut(tenant) else { return };
-        account.add(served.prompt + served.output - charged.prompt - charged.output);
+        account.add(undercharged);
         account.inflight -= 1;
         self.active -= usize::from(!account.is_active());
     }

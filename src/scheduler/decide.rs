@@ -34,18 +34,26 @@ pub(super) struct Picks {
     pub last: PickResult,
 }
 
-/// The chosen target has had load given back during the pass, to which an earlier request has the better right.
+/// The chosen target has come free during the pass, and an earlier request has the better right to it.
 pub(super) struct Deferred;
+
+/// What tells that a target has come free since the earlier requests of a pass were asked.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Precedence<'a> {
+    /// The fleet's count of releases when the pass began.
+    pub releases: Option<u64>,
+    /// By slot, the prefill of those that were held before the pass last paused. Time alone may have freed their targets.
+    pub held_earlier: &'a [f64],
+}
 
 impl Pool {
     pub fn decide(&self, routing: &RoutingRequest, conditions: &Conditions, now: Seconds) -> Decision {
-        self.decide_since(None, routing, conditions, now).unwrap_or(Decision::Hold(Hold::FIRST))
+        self.decide_since(Precedence::default(), routing, conditions, now).unwrap_or(Decision::Hold(Hold::FIRST))
     }
 
-    /// `releases` is the fleet's count when the pass began.
     pub(super) fn decide_since(
         &self,
-        releases: Option<u64>,
+        Precedence { releases, held_earlier }: Precedence,
         routing: &RoutingRequest,
         conditions: &Conditions,
         now: Seconds,
@@ -81,6 +89,10 @@ impl Pool {
             }
             let prefill = picks.prefill.as_ref().and_then(|picked| Some(picked.claim(picked.position()?, false)));
             let main = picks.last.claim(position, prefill.is_some());
+            let slot = prefill.as_ref().unwrap_or(&main).target.slot;
+            if held_earlier.get(slot).is_some_and(|tokens| *tokens > 0.0) {
+                return Err(Deferred);
+            }
             match fleet.lease(prefill, main, seen, now) {
                 Ok((prefill, main)) => {
                     picks.iter().for_each(PickResult::commit);

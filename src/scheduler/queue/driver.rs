@@ -9,7 +9,7 @@ use crate::clock::Seconds;
 use crate::error::Refusal;
 use crate::fleet::Facts;
 use crate::policy::{Conditions, RoutingRequest};
-use crate::scheduler::decide::Deferred;
+use crate::scheduler::decide::{Deferred, Precedence};
 use crate::scheduler::decision::{Decision, Hold};
 use crate::scheduler::pool::Pool;
 
@@ -54,6 +54,8 @@ struct Round {
     /// Found when it is needed, and again after each placement.
     has_free_target: Option<bool>,
     held_tokens: Arc<Vec<f64>>,
+    /// The same when the pass last paused, if tenants or kinds of traffic compete.
+    held_earlier: Vec<f64>,
     /// These take effect at its end, so that nobody is asked twice.
     places: Vec<Place>,
     /// Whether the last waiter was held, and whether any was.
@@ -86,6 +88,9 @@ impl Driver {
             spent += took;
             rest += if round.was_held { REST_PER_SECOND_IN_VAIN * took } else { 0.0 };
             if spent > self.slice {
+                if pool.state.queue.line.lock().is_contested() {
+                    round.held_earlier.clone_from(&round.held_tokens);
+                }
                 self.under_way = Some(round);
                 return Pause { rest, wake: Wake::AtOnce };
             }
@@ -108,6 +113,7 @@ impl Driver {
             releases: state.fleet.seen().releases,
             has_free_target: None,
             held_tokens: Arc::default(),
+            held_earlier: Vec::new(),
             places: Vec::new(),
             was_held: false,
             has_held: false,
@@ -140,14 +146,17 @@ impl Round {
 
     fn ask(&mut self, pool: &Pool, Due { id, routing, deferrals, has_batch_waiting }: Due, now: Seconds) {
         let state = &pool.state;
-        let releases = self.releases.filter(|_| self.has_held && deferrals < MAX_DEFERRALS);
+        let mut precedence = Precedence::default();
+        if self.has_held && deferrals < MAX_DEFERRALS {
+            precedence = Precedence { releases: self.releases, held_earlier: &self.held_earlier };
+        }
         let conditions = Conditions {
             queue_length: state.waiting(),
             held_tokens: Some(self.held_tokens.clone()),
             has_batch_waiting,
             ..Conditions::default()
         };
-        let decision = pool.decide_since(releases, &routing, &conditions, now);
+        let decision = pool.decide_since(precedence, &routing, &conditions, now);
         drop(conditions);
         match decision {
             Ok(Decision::Go(placement)) => {
@@ -170,6 +179,7 @@ impl Round {
             }
             Err(Deferred) => {
                 self.was_held = true;
+                self.ask_again_at = now;
                 state.queue.line.lock().defer(id);
             }
         }

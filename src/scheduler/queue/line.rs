@@ -62,6 +62,8 @@ pub struct Waiter {
     /// The number of the pass that last came to it.
     pub asked_in: u64,
     pub last_hold: Option<LastHold>,
+    /// The count of turns when it last stood back.
+    deferred_at_turn: u64,
     since: Seconds,
     place: Option<Place>,
 }
@@ -92,6 +94,8 @@ pub struct Line {
     pub generation: u64,
     accounts: BTreeMap<Tenant, Account>,
     batch_waiters: usize,
+    /// Counts the waiters that have been given their targets.
+    turns: u64,
     last_id: u64,
 }
 
@@ -121,8 +125,16 @@ impl Line {
                 account.batch_waiters += 1;
                 self.batch_waiters += 1;
             }
-            let waiter =
-                Waiter { routing, deliver, deferrals: 0, asked_in: 0, last_hold: None, since: now, place: None };
+            let waiter = Waiter {
+                routing,
+                deliver,
+                deferrals: 0,
+                deferred_at_turn: 0,
+                asked_in: 0,
+                last_hold: None,
+                since: now,
+                place: None,
+            };
             self.waiters.insert(self.last_id, waiter);
             self.fresh.push_back(self.last_id);
         }
@@ -162,7 +174,15 @@ impl Line {
 
     /// Has a waiter that has no place yet asked again in the next pass.
     pub fn defer(&mut self, id: u64) {
+        let is_contested = self.is_contested();
         let Some(waiter) = self.waiters.get_mut(&id) else { return };
+        // Standing back is not in vain if another has had a turn since, and a tenant past its share must go on doing so.
+        if std::mem::replace(&mut waiter.deferred_at_turn, self.turns) != self.turns
+            && is_contested
+            && waiter.place.is_some()
+        {
+            waiter.deferrals = 0;
+        }
         waiter.deferrals += 1;
         if waiter.place.is_none() {
             self.fresh.push_back(id);
@@ -171,9 +191,15 @@ impl Line {
 
     /// Notes that a waiter has been given its targets.
     pub fn note_turn(&mut self, routing: &RoutingRequest) {
+        self.turns += 1;
         let Some(account) = self.accounts.get_mut(&routing.request.tenant) else { return };
         account.turns_since_batch =
             if routing.request.is_batch { 0 } else { account.turns_since_batch.saturating_add(1) };
+    }
+
+    /// Whether several tenants are waiting, or batch traffic is.
+    pub fn is_contested(&self) -> bool {
+        self.has_batch() || self.fronts().nth(1).is_some()
     }
 
     pub fn has_batch(&self) -> bool {
