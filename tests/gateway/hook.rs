@@ -27,6 +27,7 @@ async fn it_sees_the_request_and_its_own_edits() {
     let reply = request.key("ka").header("x-a", 1).send().await.refused(418, "");
     let message: Value = reply.json()["error"]["message"].as_str().unwrap().parse().unwrap();
     assert_eq!(message["seen"], json!(["m", CHAT, "ann", false, "s", 9, 2, "1", "other", true, "2", "t", {"a": [1]}]));
+    gateway.settles().await;
     assert_eq!(gateway.metric("shunter_errors_total", &["cause=\"rejected_by_hook\""]).await, 1.0);
 }
 
@@ -139,6 +140,7 @@ async fn a_failure_refuses_the_request_and_shows_its_line() {
         assert_eq!(reply.status, 500, "{line}");
     }
     assert_eq!(engine.count(), 0);
+    gateway.settles().await;
     assert_eq!(gateway.metric("shunter_errors_total", &["cause=\"hook_failed\""]).await, failures.len() as f64);
     gateway.logs("hook.rhai:2:").await;
     assert_eq!(gateway.status().await["pools"][0]["last_script_error"]["position"][0], 1 + failures.len());

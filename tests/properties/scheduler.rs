@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::num::NonZeroU16;
 use std::sync::{Arc, mpsc};
 
@@ -5,7 +6,7 @@ use fastrand::Rng;
 use http::HeaderMap;
 use serde_json::{Value, json};
 use shunter::config::{Config, Engine, Files, PoolConfig, Role, WorkerConfig};
-use shunter::fleet::{Lease, Worker};
+use shunter::fleet::{Lease, Reading, Worker};
 use shunter::policy::{Policy, RoutingRequest};
 use shunter::request::{Request, route};
 use shunter::scheduler::{Decision, Driver, Outcome, Placement, Pool, PoolState, Ticket};
@@ -263,4 +264,61 @@ fn tenants_take_turns_unless_pick_itself_orders_them() {
     let with_classes =
         ONE_AT_A_TIME.replace("let best", r#"req.set_class(if req.tenant == "b" { 0 } else { 1 }); let best"#);
     assert_eq!(tenants(&with_classes), "bbaa");
+}
+
+/// Under the default policy, the first tenant's percentage of the tokens that an engine with eight slots serves in two
+/// minutes. Each tenant has a share, an answer's length, and enough clients to have some always waiting.
+fn first_tenants_percentage(tenants: [(f64, u64); 2]) -> f64 {
+    const SLOTS: usize = 8;
+    const STEP: f64 = 0.02;
+    let (sender, outcomes) = mpsc::channel();
+    let pool = pool(&policy(shunter::policy::SHIPPED[0].script), &[(1, None, 1)], &PoolState::default());
+    let (fleet, target) = (&pool.state.fleet, &pool.targets[0]);
+    fleet.tenants(|accounts| accounts.set_shares(&[("0".into(), tenants[0].0), ("1".into(), tenants[1].0)].into()));
+    let (mut idle, mut tickets) = (Vec::from_iter(0..48), Vec::from_iter((0..48).map(|_| None)));
+    let (mut waiting, mut running) = (VecDeque::new(), Vec::<(usize, Lease, u64)>::new());
+    let mut served = [0; 2];
+    for step in 0..8000_u64 {
+        let now = step as f64 * STEP;
+        for (client, lease, _) in running.extract_if(.., |(.., ends)| *ends == step) {
+            let output = tenants[client % 2].1;
+            served[client % 2] += if step >= 2000 { u64::from(lease.claim.tokens) + output } else { 0 };
+            lease.complete(now, output);
+            idle.push(client);
+        }
+        let has_changed = !idle.is_empty();
+        for client in idle.drain(..) {
+            let (body, tenant) = (r#"{"messages":[{"content":"Hello"}]}"#, (client % 2).to_string());
+            let request = Request::parse(route::CHAT, HeaderMap::new(), body.into(), Some(tenant.into()));
+            let routing = pool.routing(request.unwrap().into(), now);
+            match pool.submit(&routing, now) {
+                Some(outcome) => sender.send((client, outcome)).unwrap(),
+                None => tickets[client] = Some(wait(&pool, routing, client, &sender)),
+            }
+        }
+        if has_changed || step % 10 == 0 {
+            pass(&pool, now);
+        }
+        for (client, outcome) in outcomes.try_iter() {
+            tickets[client] = None;
+            waiting.push_back((client, outcome.unwrap().main));
+        }
+        while let Some((client, lease)) = waiting.pop_front_if(|_| running.len() < SLOTS) {
+            running.push((client, lease, step + tenants[client % 2].1));
+        }
+        if step % 50 == 0 {
+            let reading =
+                Reading { running: running.len() as f64, waiting: waiting.len() as f64, ..Reading::default() };
+            fleet.reconcile(target, fleet.mark(target), Some(reading), now);
+        }
+    }
+    100.0 * served[0] as f64 / (served[0] + served[1]) as f64
+}
+
+#[test]
+fn the_default_divides_a_full_engine_by_shares_of_real_tokens() {
+    for (tenants, expected) in [([(3.0, 40), (1.0, 150)], 75.0), ([(1.0, 200), (2.0, 50)], 33.3)] {
+        let got = first_tenants_percentage(tenants);
+        assert!((got - expected).abs() <= 3.0, "{got:.1}, not {expected}");
+    }
 }
