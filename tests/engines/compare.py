@@ -1,4 +1,4 @@
-"""Compares the default policy with round robin, before two real workers.
+"""Compares the default policy with round robin, before real workers.
 
 Both policies get the same requests, flushed caches and a new gateway, and they take
 turns to go first. A whole answer's first token comes with its last.
@@ -15,22 +15,16 @@ from http.client import HTTPException
 from tempfile import NamedTemporaryFile
 from typing import IO
 
+import agents
 from engines import Engine, Launch, sglang, started, vllm
-from harness import Gateway, Reply
+from harness import Gateway
 from pools import gateway_for, pool
-from prompts import (
-    CHAT,
-    Body,
-    answer,
-    cached_tokens,
-    chat,
-    documents,
-    fresh_text,
-    message,
-)
+from prompts import STREAMED, Answered, Body, ask, chat, fresh_text, message
 
 ENGINES: dict[str, Callable[[], Launch]] = {"vllm": vllm, "sglang": sglang}
 POLICIES = {"default": "", "round_robin": 'policy = "round_robin"'}
+# The default learns from these. Round robin is steady once each agent has had a turn.
+UNCOUNTED_TURNS = {"default": 56, "round_robin": agents.AGENTS}
 
 
 @dataclass
@@ -55,32 +49,10 @@ TRAFFIC = [
 
 
 @dataclass
-class Answered:
-    first_token_s: float
-    prompt_tokens: int
-    cached_tokens: int
-
-
-@dataclass
 class Totals:
     sent: int = 0
     wall_s: float = 0
     answered: list[Answered] = field(default_factory=list)
-
-
-def ask(gateway: Gateway, body: Body) -> tuple[str, Answered]:
-    start = time.monotonic()
-    with gateway.posting(CHAT, body) as connection:
-        response = connection.getresponse()
-        # Both engines send their first event with the first token, and not before.
-        lines = []
-        while (line := response.readline()) and not line.startswith(b"data:"):
-            lines.append(line)
-        first_token_s = time.monotonic() - start
-        content = b"".join([*lines, line, response.read()])
-    reply = Reply(response.status, response.headers, content)
-    prompt_tokens = documents(reply)[-1]["usage"]["prompt_tokens"]
-    return answer(reply), Answered(first_token_s, prompt_tokens, cached_tokens(reply))
 
 
 def converse(gateway: Gateway, traffic: Traffic, seed: str) -> list[Answered]:
@@ -88,7 +60,7 @@ def converse(gateway: Gateway, traffic: Traffic, seed: str) -> list[Answered]:
     rng = random.Random(seed)
     options: Body = {"ignore_eos": True}
     if traffic.streams:
-        options |= {"stream": True, "stream_options": {"include_usage": True}}
+        options |= STREAMED
     history: list[Body] = []
     results = []
     for turn in range(traffic.turns):
@@ -155,16 +127,43 @@ def compare(engines: Sequence[Engine], rounds: int, log: IO[bytes]) -> None:
             print_row(traffic.name, policy, *figures(totals[policy]))
 
 
+def compare_agents(engine: Engine, policies: Sequence[str], log: IO[bytes]) -> None:
+    first_token = ["median first token", "longest first token"]
+    print_row("policy", "turns a second", *first_token, "cache hits")
+    print_row(*["---"] * 5)
+    for policy in policies:
+        outcome = agents.measure(engine, POLICIES[policy], UNCOUNTED_TURNS[policy], log)
+        print_row(
+            policy,
+            f"{outcome.turns_per_s:.2f}",
+            f"{statistics.median(outcome.first_tokens_s):.2f} s",
+            f"{max(outcome.first_tokens_s):.1f} s",
+            f"{outcome.hit_rate:.0%}",
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("--rounds", type=int, default=2, help="runs of each policy")
+    parser.add_argument(
+        "--agents",
+        nargs="*",
+        choices=POLICIES,
+        help="play agents that outgrow one vLLM worker, under these policies or both",
+    )
     args = parser.parse_args()
+    if args.agents is not None and args.engine != "vllm":
+        parser.error("--agents reads vLLM's counters")
     launch = ENGINES[args.engine]
     with NamedTemporaryFile(prefix="shunter-compare-", delete=False) as log:
         print(f"The engines and the gateway log to {log.name}.", flush=True)
-        with started([launch(), launch()], log) as engines:
-            compare(engines, args.rounds, log)
+        if args.agents is None:
+            with started([launch(), launch()], log) as engines:
+                compare(engines, args.rounds, log)
+        else:
+            with started([vllm(cache_tokens=agents.CACHE_TOKENS)], log) as [engine]:
+                compare_agents(engine, args.agents or list(POLICIES), log)
 
 
 if __name__ == "__main__":

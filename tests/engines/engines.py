@@ -15,6 +15,8 @@ MODEL = "smollm2"
 ADMIN_KEY = "admin-key"
 CONTEXT_TOKENS = 8192
 BLOCK_TOKENS = 32
+# Keys and values of 30 layers, each with 3 heads of 64 floats.
+KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 4
 # A long prompt takes many steps, between which it can be seen and cancelled.
 STEP_TOKENS = 256
 # The first start also compiles the engine's Python.
@@ -127,15 +129,20 @@ def publisher(port: int) -> dict[str, object]:
     }
 
 
-def vllm(ranks: int = 1, connector: str | None = None, role: str = "") -> Launch:
+def vllm(
+    ranks: int = 1,
+    connector: str | None = None,
+    role: str = "",
+    cache_tokens: int = 2 * CONTEXT_TOKENS,
+) -> Launch:
     port = next(PORTS)
     options = shared_options(port) | {
         "enforce-eager": True,
         "compilation-config": {"custom_ops": ["none"]},
-        "max-model-len": CONTEXT_TOKENS,
+        "max-model-len": min(CONTEXT_TOKENS, cache_tokens // 2),
         "max-num-seqs": 8,
         "max-num-batched-tokens": STEP_TOKENS,
-        "kv-cache-memory-bytes": 750_000_000,
+        "kv-cache-memory-bytes": cache_tokens * KV_BYTES_PER_TOKEN,
         "block-size": BLOCK_TOKENS,
         "enable-prefix-caching": True,
         "enable-prompt-tokens-details": True,

@@ -2,11 +2,13 @@
 
 import json
 import random
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from engines import MODEL
-from harness import Reply
+from harness import Gateway, Reply
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -20,6 +22,15 @@ SGLANG_ROUTES = [*VLLM_ROUTES, GENERATE]
 WORDS = ["train", "bread", "river", "stone", "light", "green", "north", "seven"]
 
 Body = dict[str, Any]
+
+STREAMED: Body = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+@dataclass
+class Answered:
+    first_token_s: float
+    prompt_tokens: int
+    cached_tokens: int
 
 
 def fresh_text(words: int, rng: random.Random | None = None) -> str:
@@ -95,3 +106,18 @@ def cached_tokens(reply: Reply) -> int:
         *values(found, "cache_read_input_tokens"),
     ]
     return max((int(count) for count in counts if count), default=0)
+
+
+def ask(gateway: Gateway, body: Body) -> tuple[str, Answered]:
+    start = time.monotonic()
+    with gateway.posting(CHAT, body) as connection:
+        response = connection.getresponse()
+        # Both engines send their first event with the first token, and not before.
+        lines = []
+        while (line := response.readline()) and not line.startswith(b"data:"):
+            lines.append(line)
+        first_token_s = time.monotonic() - start
+        content = b"".join([*lines, line, response.read()])
+    reply = Reply(response.status, response.headers, content)
+    prompt_tokens = documents(reply)[-1]["usage"]["prompt_tokens"]
+    return answer(reply), Answered(first_token_s, prompt_tokens, cached_tokens(reply))
