@@ -31,8 +31,9 @@ fn pick(req, targets) {
     let work = work.max(REQUEST_TOKENS);
 
     let wait = targets.queued_tokens + targets.held_tokens + REQUEST_TOKENS * targets.inflight;
-    // A miss costs more in a saturated fleet, and where it stalls many running answers.
-    let miss_weight = max(MISS_WEIGHT * (1 + 3 * targets.saturation.mean()), targets.inflight.mean() / 4);
+    // A miss costs more in a saturated or crowded fleet, and most on a target where it stalls many running answers.
+    let miss_weight = max(MISS_WEIGHT * (1 + 3 * targets.saturation.mean()), targets.inflight.mean() / 2);
+    let miss_weight = miss_weight + targets.inflight / 25;
     let best = targets.min_by((wait + work) / (targets.weight * targets.speed) + (miss_weight - 1) * work);
 
     // A prompt with next to nothing to prefill would be first in line anyway, and only waits if others already do.
