@@ -36,6 +36,11 @@ impl Capacity {
         self.limit
     }
 
+    /// Whether the caches hold clearly less than the engines report.
+    pub fn is_overstated(&self) -> bool {
+        self.limit.is_some_and(|limit| limit < NEAR)
+    }
+
     pub fn add(&mut self, probe: Probe) {
         self.probes.push(probe);
         if self.probes.len() == PROBES_PER_ESTIMATE {

@@ -8,6 +8,7 @@ use crate::request::{Block, Prompt};
 pub enum FleetEvent<'a> {
     Opened { lease: u64, claim: &'a Claim, sent: Seconds },
     Answered { lease: u64 },
+    UsageReported { lease: u64, prompt_tokens: u64, cached_tokens: u64 },
     Completed { lease: u64, output_tokens: u64 },
     Closed { lease: u64 },
     Placed { target: &'a Target, prompt: &'a Prompt },

@@ -254,6 +254,9 @@ impl Lease {
             && let Some(turn) = self.fleet.loads.lock().slots[self.claim.target.slot].turns.get_mut(&self.id)
         {
             turn.saw_cached_share(cached_tokens as f64 / prompt_tokens.max(1) as f64);
+            if self.claim.is_own {
+                self.fleet.emit(FleetEvent::UsageReported { lease: self.id, prompt_tokens, cached_tokens });
+            }
         }
     }
 

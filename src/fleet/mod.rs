@@ -30,7 +30,7 @@ mod worker;
 pub use claim::Claim;
 pub use context::{Footprint, History};
 pub use event::{FleetEvent, Observer};
-pub use handover::Learned;
+pub use handover::{KnownSessions, Learned};
 pub use health::OutlierState;
 pub use lease::{Conflict, Lease, Seen};
 pub use liveness::Liveness;

@@ -75,6 +75,13 @@ impl Match {
         }
     }
 
+    /// For a context that no target holds any more, beyond its first `tokens`.
+    pub fn cap(&mut self, tokens: u32) {
+        for cached in &mut self.by_slot {
+            *cached = tokens.min(*cached);
+        }
+    }
+
     pub fn cached_tokens(&self, slot: usize) -> u32 {
         self.by_slot.get(slot).copied().unwrap_or(0)
     }

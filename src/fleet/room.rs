@@ -73,17 +73,33 @@ impl Loads {
     }
 
     /// The limit on each cache, as a multiple of its reported size, if sessions are to be kept within it.
-    fn protected_limit(&self, now: Seconds) -> Option<f64> {
+    fn protected_limit(&mut self, now: Seconds) -> Option<f64> {
         let limit = self.sessions.capacity.limit()?;
-        let in_use = (0..self.slots.len()).map(|slot| self.facts(slot, now)).filter(|facts| facts.live_tokens() > 0.0);
-        let least = in_use.map(|facts| if facts.saturation() > 0.5 { LEAST_SATURATED_DEMAND } else { LEAST_DEMAND });
-        (self.sessions.uncached_demand(now) > least.sum::<f64>() * self.speed.likely_rate()).then_some(limit)
+        let (mut saturated, mut unsaturated) = (0.0, 0.0);
+        for facts in (0..self.slots.len()).map(|slot| self.facts(slot, now)).filter(|facts| facts.live_tokens() > 0.0) {
+            if facts.saturation() > 0.5 {
+                saturated += 1.0;
+            } else {
+                unsaturated += 1.0;
+            }
+        }
+        let demand = self.sessions.uncached_demand(now);
+        let least = saturated * LEAST_SATURATED_DEMAND + unsaturated * LEAST_DEMAND;
+        if demand > least * self.speed.likely_rate(self.sessions.overloaded_rate) {
+            return Some(limit);
+        }
+        // Whole answers show no prefill rate. But a fleet that loses contexts and keeps requests waiting is serving all
+        // that it can unprotected, so protection is worth having for as long as it serves more.
+        if saturated > unsaturated {
+            self.sessions.overloaded_rate = Some(demand / (LEAST_DEMAND * (saturated + unsaturated)));
+        }
+        None
     }
 }
 
 impl Fleet {
-    /// `None` for a prompt that is too short to follow. A live session's home is entered in `matched`, since the index
-    /// knows neither that a running context cannot be evicted nor that a cache can be larger than it says.
+    /// `None` for a prompt that is too short to follow. `matched` is corrected, since the index knows neither that a
+    /// running context cannot be evicted nor that a cache can be larger or smaller than it says.
     pub fn recognise(
         &self,
         prompt: &Prompt,
@@ -104,6 +120,10 @@ impl Fleet {
         if let Some(home) = home.filter(|home| is_guessed && matched.cached_tokens(*home) < footprint.continued_tokens)
         {
             matched.raise(home, history.tokens.min(prompt.tokens - 1));
+        }
+        let is_evicted = footprint.previous.is_some() && home.is_none();
+        if is_guessed && is_evicted && loads.sessions.capacity.is_overstated() {
+            matched.cap(footprint.prefix_tokens);
         }
         Some(Recognised { footprint, history, return_rate, home })
     }

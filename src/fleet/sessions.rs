@@ -12,8 +12,10 @@ use crate::clock::Seconds;
 
 const MAX_SESSIONS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 const MAX_KINDS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-/// The weight of one prompt in its kind's rate of return, and in the time from turn to turn.
+/// The least weight of one prompt in its kind's rate of return, and in the time from turn to turn.
 const GAIN: f64 = 0.01;
+/// A kind of prompt starts as if this many had not come back.
+const DOUBTS: u32 = 8;
 const PAUSES_KEPT: usize = 256;
 const PAUSES_PER_ESTIMATE: usize = 16;
 /// A session is waited for this many times as long as this share of pauses last.
@@ -28,12 +30,29 @@ pub struct Session {
     pub home: usize,
 }
 
+/// The share of recent prompts that continue an earlier turn.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Returns {
+    rate: f64,
+    prompts: u32,
+}
+
+impl Returns {
+    /// Every session's first turn is new, so the earliest prompts say least. Weights that grow with the count let a small
+    /// fleet learn in a few dozen turns.
+    fn with(self, is_return: bool) -> Self {
+        let prompts = self.prompts.saturating_add(1);
+        let gain = GAIN.max(2.0 / (f64::from(prompts) + f64::from(DOUBTS)));
+        Self { rate: self.rate + gain * (f64::from(is_return) - self.rate), prompts }
+    }
+}
+
 pub struct Sessions {
     by_anchor: LruCache<u64, Session, RandomState>,
     /// The anchor of the last turn under each id that clients have given.
     by_id: LruCache<u64, u64, RandomState>,
-    /// For each kind of prompt, the share that continue an earlier turn.
-    returns: LruCache<u64, f64, RandomState>,
+    /// By kind of prompt.
+    returns: LruCache<u64, Returns, RandomState>,
     /// A ring.
     pauses: Vec<Seconds>,
     seen_pauses: usize,
@@ -43,17 +62,27 @@ pub struct Sessions {
     /// The recent turns' own tokens, cached or not, as of `at`. They fade over the `window`.
     recent_tokens: f64,
     at: Seconds,
+    /// The prefill rate that a target's work implied when the pool was last overloaded with no session kept out.
+    pub overloaded_rate: Option<f64>,
     pub capacity: Capacity,
 }
 
 /// What holds of a pool's sessions as a whole.
 #[derive(Serialize, Deserialize)]
 pub struct Habits {
-    returns: Vec<(u64, f64)>,
+    returns: Vec<(u64, Returns)>,
     pauses: Vec<Seconds>,
     cycle: Seconds,
     recent_tokens: f64,
+    overloaded_rate: Option<f64>,
     capacity: Capacity,
+}
+
+impl Habits {
+    /// As `Sessions::experience`.
+    pub fn experience(&self) -> usize {
+        self.pauses.len()
+    }
 }
 
 impl Default for Sessions {
@@ -68,6 +97,7 @@ impl Default for Sessions {
             cycle: 0.0,
             recent_tokens: 0.0,
             at: 0.0,
+            overloaded_rate: None,
             capacity: Capacity::default(),
         }
     }
@@ -84,7 +114,7 @@ impl Sessions {
     }
 
     pub fn return_rate(&self, kind: u64) -> f64 {
-        self.returns.peek(&kind).copied().unwrap_or(0.0)
+        self.returns.peek(&kind).map_or(0.0, |returns| returns.rate)
     }
 
     /// How long a paused session is expected back, once some have come back.
@@ -106,12 +136,12 @@ impl Sessions {
     pub fn begin_turn(&mut self, footprint: &Footprint, now: Seconds) -> Option<Session> {
         let session = self.of(footprint).copied();
         let continued = footprint.previous.and_then(|anchor| self.by_anchor.pop(&anchor));
-        let rate = self.return_rate(footprint.kind);
-        let rate = rate + GAIN * (f64::from(continued.is_some()) - rate);
-        put_within(&mut self.returns, MAX_KINDS, footprint.kind, rate);
+        let returns = self.returns.peek(&footprint.kind).copied().unwrap_or_default();
+        put_within(&mut self.returns, MAX_KINDS, footprint.kind, returns.with(footprint.previous.is_some()));
         if let Some(Session { history, .. }) = continued {
             self.saw_pause(now - footprint.waited - history.ended);
-            self.cycle += GAIN * ((now - history.started) / f64::from(history.turns.max(1)) - self.cycle);
+            let gain = GAIN.max(1.0 / self.seen_pauses as f64);
+            self.cycle += gain * ((now - history.started) / f64::from(history.turns.max(1)) - self.cycle);
         }
         self.recent_tokens = self.uncached_demand(now) * self.window().unwrap_or(0.0) + f64::from(footprint.own_tokens);
         self.at = self.at.max(now);
@@ -125,25 +155,35 @@ impl Sessions {
         }
     }
 
+    /// How many turns it has seen come back, counting no further than it keeps their pauses.
+    pub fn experience(&self) -> usize {
+        self.pauses.len()
+    }
+
     pub fn habits(&self) -> Habits {
-        let returns = self.returns.iter().rev().map(|(kind, rate)| (*kind, *rate)).collect();
+        let returns = self.returns.iter().rev().map(|(kind, returns)| (*kind, *returns)).collect();
         Habits {
             returns,
             pauses: self.pauses.clone(),
             cycle: self.cycle,
             recent_tokens: self.recent_tokens,
+            overloaded_rate: self.overloaded_rate,
             capacity: self.capacity.clone(),
         }
     }
 
+    /// Replaces what has been learned here.
     pub fn restore(&mut self, habits: Habits, now: Seconds) {
-        for (kind, rate) in habits.returns {
-            self.returns.put(kind, rate);
+        self.pauses.clear();
+        self.seen_pauses = 0;
+        for (kind, returns) in habits.returns {
+            self.returns.put(kind, returns);
         }
         habits.pauses.into_iter().for_each(|pause| self.saw_pause(pause));
         self.cycle = habits.cycle;
         self.recent_tokens = habits.recent_tokens;
         self.at = now;
+        self.overloaded_rate = habits.overloaded_rate;
         self.capacity = habits.capacity;
     }
 

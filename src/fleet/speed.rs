@@ -46,9 +46,10 @@ impl PoolSpeed {
         (self.proven_rate > 0.0).then_some(self.proven_rate)
     }
 
-    /// The best guess at the rate, with no allowance for what has not been seen.
-    pub fn likely_rate(&self) -> f64 {
-        self.curve.fit().and_then(|fit| fit.rate).unwrap_or(self.proven_rate.max(ASSUMED_RATE))
+    /// The best guess at the rate, with no allowance for what has not been seen. `hint` counts only while there is no fit.
+    pub fn likely_rate(&self, hint: Option<f64>) -> f64 {
+        let guess = hint.unwrap_or(ASSUMED_RATE).max(self.proven_rate);
+        self.curve.fit().and_then(|fit| fit.rate).unwrap_or(guess)
     }
 
     /// An answer has begun, streamed or whole.

@@ -47,6 +47,9 @@ impl Journal {
         match event {
             FleetEvent::Opened { lease, claim, sent } => self.pending.lock().opened(lease, claim, sent),
             FleetEvent::Answered { lease } => self.pending.lock().answered(lease),
+            FleetEvent::UsageReported { lease, prompt_tokens, cached_tokens } => {
+                self.pending.lock().push(Change::UsageReported(lease, prompt_tokens, cached_tokens))
+            }
             FleetEvent::Completed { lease, output_tokens: output } => {
                 self.pending.lock().ended(lease, Change::Completed(lease, output))
             }
@@ -98,7 +101,7 @@ impl Journal {
         let full_sync = std::mem::take(&mut pending.owes_full_sync).then(|| pending.open.values().map(aged).collect());
         pending.number += 1;
         let changes = std::mem::take(&mut pending.changes);
-        (Delta { from: self.id, number: pending.number, changes, full_sync, wants_full_sync }, memories)
+        (Delta { from: self.id, number: pending.number, changes, full_sync, sessions: None, wants_full_sync }, memories)
     }
 
     fn remember(&self, target: &Target, of: Subject) {

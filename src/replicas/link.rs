@@ -113,7 +113,10 @@ impl Link {
         let mut round_trip = 0.0;
         loop {
             let (now, mut commands) = (clock::now(), redis::pipe());
-            let (delta, memories) = self.journal.take(now);
+            let (mut delta, memories) = self.journal.take(now);
+            if delta.full_sync.is_some() {
+                delta.sessions = Some(fleet.known_sessions(now));
+            }
             let mut append =
                 |key, kept, entry| _ = commands.xadd_maxlen(key, StreamMaxlen::Approx(kept), "*", &[(FIELD, entry)]);
             append(&self.deltas, DELTAS_KEPT, encode(&delta));

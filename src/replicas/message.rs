@@ -1,13 +1,13 @@
 //! What goes through the store, as MessagePack: counts, hashes and tenants' names, never a prompt or a session's name.
 //!
-//! Targets go by `Worker::target_id`. Times go as ages, so no two clocks need agree.
+//! Targets go by `Worker::target_id`. Times go as ages, or with their sender's clock, so no two clocks need agree.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Seconds;
-use crate::fleet::Footprint;
+use crate::fleet::{Footprint, KnownSessions};
 
 /// Part of each key, so that releases which differ in these types or in how they hash do not hear each other.
 pub const VERSION: u32 = 3;
@@ -24,6 +24,8 @@ pub struct Delta {
     pub changes: Vec<Change>,
     /// Every lease that is open after these changes, for those who have not followed them all.
     pub full_sync: Option<Vec<Opening>>,
+    /// Goes with a full sync, for those who have only just started.
+    pub sessions: Option<KnownSessions>,
     pub wants_full_sync: bool,
 }
 
@@ -32,6 +34,8 @@ pub struct Delta {
 pub enum Change {
     Opened(Opening),
     Answered(u64),
+    /// The prompt's tokens and the cached ones among them, by the engine's count. Only for a turn of a session.
+    UsageReported(u64, u64, u64),
     Completed(u64, u64),
     Closed(u64),
 }

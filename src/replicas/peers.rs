@@ -63,10 +63,18 @@ impl Peers {
             (None, Some(full_sync)) => (Peer::default(), full_sync.into_iter().map(Change::Opened).collect()),
             (None, None) => return false,
         };
+        if let Some(sessions) = delta.sessions {
+            self.known.fleet.catch_up(sessions, now);
+        }
         for change in changes {
             match change {
                 Change::Opened(opening) => peer.leases.extend(self.known.mirror(opening, now)),
                 Change::Answered(lease) => _ = peer.leases.get_mut(&lease).map(|lease| lease.first_token(now)),
+                Change::UsageReported(lease, prompt, cached) => {
+                    if let Some(lease) = peer.leases.get_mut(&lease) {
+                        lease.saw_usage(prompt, cached);
+                    }
+                }
                 Change::Completed(lease, output) => _ = peer.leases.remove(&lease).map(|it| it.complete(now, output)),
                 Change::Closed(lease) => _ = peer.leases.remove(&lease),
             }

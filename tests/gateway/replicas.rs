@@ -1,6 +1,7 @@
 //! Gateways that share a fleet through a real Valkey.
 
 use std::process::Stdio;
+use std::time::Duration;
 
 use redis::AsyncCommands;
 use redis::aio::MultiplexedConnection;
@@ -8,6 +9,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use tokio::process::{Child, Command};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
 
 use crate::support::*;
 
@@ -22,6 +25,8 @@ fn pick(req, targets) {
                 "queued" => t.queued_tokens,
                 "cached" => t.cached_tokens,
                 "shared" => req.shared_tokens,
+                "turns" => req.session_turns,
+                "returns" => (100 * req.return_rate).to_int(),
                 "turn" => t.turn,
                 "rate" => t.prefill_rate.to_int(),
             });
@@ -230,6 +235,79 @@ async fn prompts_and_sessions_are_followed_by_live_and_late_gateways_and_never_s
         let stored = String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned();
         assert!(!stored.is_empty() && !stored.contains("confidential") && !stored.contains("alice"));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn a_session_is_followed_from_gateway_to_gateway_and_by_one_that_starts_late() {
+    const TURNS: usize = 30;
+    let context = |turn| "word ".repeat(2000 + 100 * turn);
+    let site = Site::new().await;
+    let pair = site.pair().await;
+    for (turn, gateway) in (0..TURNS).zip(pair.iter().cycle()) {
+        eventually("the last turn is known", async || facts(gateway, "turns", &context(turn)).await[0] == turn as i64)
+            .await;
+        place(gateway, &context(turn), "alice").await;
+    }
+    let late = site.gateway().await;
+    let next = context(TURNS);
+    eventually("the session is known", async || facts(&late, "turns", &next).await[0] == TURNS as i64).await;
+    assert!(facts(&late, "returns", &next).await[0] > 85);
+}
+
+/// Plays an engine that prefills one prompt at a time and caches three agents' contexts, until nine in ten recent turns hit.
+async fn serve_until_turns_hit(engine: &Engine, tokens: usize) {
+    const PREFILL: Duration = Duration::from_millis(30);
+    const DECODE: Duration = Duration::from_millis(40);
+    let mut cache = Vec::new();
+    let mut hits = Vec::new();
+    while hits.iter().rev().take(100).filter(|is_hit| **is_hit).count() < 90 {
+        let mut call = engine.call().await;
+        let agent = call.request.json["agent"].clone();
+        let is_hit = cache.contains(&agent);
+        cache.retain(|other| *other != agent);
+        cache.insert(0, agent);
+        cache.truncate(3);
+        hits.push(is_hit);
+        if !is_hit {
+            sleep(PREFILL).await;
+        }
+        let cached = if is_hit { tokens } else { 0 };
+        let usage = json!({"prompt_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}});
+        tokio::spawn(async move {
+            sleep(DECODE).await;
+            call.reply(200, "application/json", &json!({"usage": usage}).to_string()).await;
+        });
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn agents_spread_over_three_gateways_are_kept_within_a_cache_that_is_smaller_than_it_says() {
+    const TOKENS: usize = 6000;
+    let valkey = Valkey::new().await;
+    let engine = Engine::sglang().start().await;
+    engine.always(Act::Step);
+    let pool = pool_of("main", "cache_aware", &[engine.entry("kv_tokens = 42000")]);
+    let config = format!("{pool}[replicas]\nstore = '{}'\n", valkey.url());
+    let gateways = [Gateway::start(&config).await, Gateway::start(&config).await, Gateway::start(&config).await];
+    for gateway in &gateways {
+        counts(gateway, 3).await;
+    }
+    let mut agents = JoinSet::new();
+    for agent in 0..8 {
+        let addresses = gateways.each_ref().map(|gateway| gateway.address.clone());
+        let mut context = format!("{agent}th ").repeat(TOKENS);
+        agents.spawn(async move {
+            for address in addresses.iter().cycle().skip(agent) {
+                context += "and so ";
+                let turn = with(chat(&context), json!({"agent": agent}));
+                Request::new(address, "POST", CHAT).body(turn.to_string()).send().await;
+                sleep(Duration::from_millis(30)).await;
+            }
+        });
+    }
+    within("nine in ten turns hit", serve_until_turns_hit(&engine, TOKENS)).await;
 }
 
 #[tokio::test]

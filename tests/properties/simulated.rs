@@ -48,6 +48,21 @@ fn agents_that_outgrow_the_caches_get_twice_the_turns_whatever_the_engines_repor
 }
 
 #[test]
+fn a_few_agents_on_a_slow_engine_are_soon_protected_whether_or_not_they_stream() {
+    let layout = Layout {
+        workers: NonZeroU16::MIN,
+        ..layout(Hardware { kv_tokens: 270_000, prefill_per_s: 2000, ..Hardware::USUAL }, None)
+    };
+    for stream in [true, false] {
+        let turn = &|session, index| agent_turn(session, index).map(|turn| Arrival { stream, ..turn });
+        // Round robin gets through fewer than a hundred turns in this time.
+        let workload = Workload::Closed { clients: 8, seconds: 2400.0, turn };
+        let [ours, plain] = ["cache_aware", "round_robin"].map(|name| run(name, workload, &layout, &Config::default()));
+        assert!(ours.answers_per_s > 2.0 * plain.answers_per_s, "{} {}", ours.answers_per_s, plain.answers_per_s);
+    }
+}
+
+#[test]
 fn prompts_that_never_come_back_are_not_kept_out_however_full_the_caches_are() {
     let turn = &|session, index| agent_turn(session, index).filter(|_| index == 0);
     let workload = Workload::Closed { clients: 10, seconds: 1600.0, turn };
