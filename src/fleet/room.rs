@@ -121,8 +121,9 @@ impl Fleet {
         {
             matched.raise(home, history.tokens.min(prompt.tokens - 1));
         }
-        let is_evicted = footprint.previous.is_some() && home.is_none();
-        if is_guessed && is_evicted && loads.sessions.capacity.is_overstated() {
+        // A low limit alone may only mean that other prompts fill the caches, which the index does count.
+        let is_kept_out = home.is_none() && loads.sessions.horizon().is_some_and(|horizon| waited > horizon);
+        if is_guessed && is_kept_out && loads.sessions.capacity.is_overstated() {
             matched.cap(footprint.prefix_tokens);
         }
         Some(Recognised { footprint, history, return_rate, home })

@@ -133,6 +133,20 @@ async fn counts(gateway: &Gateway, gateways: u32) {
     eventually(&what, async || gateway.status().await["pools"][0]["gateways"] == gateways).await;
 }
 
+/// Gateways with the default policy, before one engine that is said to cache `kv_tokens`.
+async fn replicas_of(engine: &Engine, kv_tokens: u32, valkey: &Valkey, count: u32) -> Vec<Gateway> {
+    let pool = pool_of("main", "cache_aware", &[engine.entry(&format!("kv_tokens = {kv_tokens}"))]);
+    let config = format!("{pool}[replicas]\nstore = '{}'\n", valkey.url());
+    let mut gateways = Vec::new();
+    for _ in 0..count {
+        gateways.push(Gateway::start(&config).await);
+    }
+    for gateway in &gateways {
+        counts(gateway, count).await;
+    }
+    gateways
+}
+
 async fn facts(gateway: &Gateway, name: &str, text: &str) -> [i64; 2] {
     let reply = gateway.post(CHAT, chat(text)).header("x-tell", name).send().await.refused(418, "[");
     serde_json::from_str(reply.json()["error"]["message"].as_str().unwrap()).unwrap()
@@ -255,6 +269,26 @@ async fn a_session_is_followed_from_gateway_to_gateway_and_by_one_that_starts_la
     assert!(facts(&late, "returns", &next).await[0] > 85);
 }
 
+#[tokio::test]
+#[ignore = "needs valkey-server"]
+async fn misses_that_an_engine_reports_to_one_gateway_teach_the_other_how_small_its_cache_is() {
+    let valkey = Valkey::new().await;
+    let engine = Engine::sglang().start().await;
+    let usage = json!({"prompt_tokens": 6000, "prompt_tokens_details": {"cached_tokens": 0}});
+    engine.always(Act::Reply(200, json!({"usage": usage}).to_string()));
+    let gateways = replicas_of(&engine, 15_000, &valkey, 2).await;
+    let (first, second) = (&gateways[0], &gateways[1]);
+    let context = |turn| "1th ".repeat(6000 + turn);
+    for turn in 0..30 {
+        first.post(CHAT, chat(&context(turn))).send().await.ok();
+    }
+    engine.once(Act::Step);
+    let _running = first.post(CHAT, chat(&context(30))).spawn();
+    let _call = engine.call().await;
+    let is_overfull = async || second.column("live_share").await[0].as_f64().unwrap() > 1.0;
+    eventually("one context is known to overfill the cache", is_overfull).await;
+}
+
 /// Plays an engine that prefills one prompt at a time and caches three agents' contexts, until nine in ten recent turns hit.
 async fn serve_until_turns_hit(engine: &Engine, tokens: usize) {
     const PREFILL: Duration = Duration::from_millis(30);
@@ -288,15 +322,10 @@ async fn agents_spread_over_three_gateways_are_kept_within_a_cache_that_is_small
     let valkey = Valkey::new().await;
     let engine = Engine::sglang().start().await;
     engine.always(Act::Step);
-    let pool = pool_of("main", "cache_aware", &[engine.entry("kv_tokens = 42000")]);
-    let config = format!("{pool}[replicas]\nstore = '{}'\n", valkey.url());
-    let gateways = [Gateway::start(&config).await, Gateway::start(&config).await, Gateway::start(&config).await];
-    for gateway in &gateways {
-        counts(gateway, 3).await;
-    }
+    let gateways = replicas_of(&engine, 42_000, &valkey, 3).await;
     let mut agents = JoinSet::new();
     for agent in 0..8 {
-        let addresses = gateways.each_ref().map(|gateway| gateway.address.clone());
+        let addresses = Vec::from_iter(gateways.iter().map(|gateway| gateway.address.clone()));
         let mut context = format!("{agent}th ").repeat(TOKENS);
         agents.spawn(async move {
             for address in addresses.iter().cycle().skip(agent) {
