@@ -255,7 +255,7 @@ async fn prompts_and_sessions_are_followed_by_live_and_late_gateways_and_never_s
 #[ignore = "needs valkey-server"]
 async fn a_session_is_followed_from_gateway_to_gateway_and_by_one_that_starts_late() {
     const TURNS: usize = 30;
-    let context = |turn| "word ".repeat(2000 + 100 * turn);
+    let context = |turn: usize| "word ".repeat(2000 + 100 * turn);
     let site = Site::new().await;
     let pair = site.pair().await;
     for (turn, gateway) in (0..TURNS).zip(pair.iter().cycle()) {
@@ -278,7 +278,7 @@ async fn misses_that_an_engine_reports_to_one_gateway_teach_the_other_how_small_
     engine.always(Act::Reply(200, json!({"usage": usage}).to_string()));
     let gateways = replicas_of(&engine, 15_000, &valkey, 2).await;
     let (first, second) = (&gateways[0], &gateways[1]);
-    let context = |turn| "1th ".repeat(6000 + turn);
+    let context = |turn: usize| "1th ".repeat(6000 + turn);
     for turn in 0..30 {
         first.post(CHAT, chat(&context(turn))).send().await.ok();
     }
