@@ -1,6 +1,10 @@
-//! `POST /explain`, whose body and headers are those of the request to explain.
+//! `POST /explain`, whose body and headers are those of the request to explain, and `POST /explain/policy`, whose body
+//! is a `Proposal`.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::PathBuf;
 
 use http::header::AUTHORIZATION;
 use http::request::Parts;
@@ -8,10 +12,11 @@ use http::{HeaderName, HeaderValue, Method, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
+use crate::config::Files;
 use crate::control::{ServedPool, Settings, Snapshot, Tenant};
 use crate::error::{Refusal, excerpt, suggestion};
 use crate::pipeline;
-use crate::policy::HookStop;
+use crate::policy::{HookStop, Params, Policy, Side};
 use crate::request::route::CHAT;
 use crate::request::{Request, Route};
 use crate::scheduler::Explanation;
@@ -35,8 +40,34 @@ pub struct Explained {
     pub placement: Explanation,
 }
 
+/// A request, and a policy to try on it in place of the one in force.
+#[derive(Serialize, Deserialize)]
+pub struct Proposal {
+    /// The request's body.
+    pub request: String,
+    /// A shipped policy's name, or one of `files`.
+    pub policy: String,
+    pub params: Params,
+    /// The script and its imports. The gateway reads none from its own disk.
+    pub files: BTreeMap<PathBuf, String>,
+}
+
+impl Proposal {
+    fn open(body: &[u8]) -> Result<(Vec<u8>, Policy), Refusal> {
+        let invalid = |error: &dyn Display| Refusal::invalid(error.to_string());
+        let Self { request, policy, params, files } = serde_json::from_slice(body).map_err(|error| invalid(&error))?;
+        let policy = Policy::load(&policy, &params, &mut Files::sealed(files)).map_err(|error| invalid(&error))?;
+        Ok((request.into(), policy))
+    }
+}
+
 /// The query may give a `path`, a `tenant`, and any number of `header`s, for those that the caller cannot send.
-pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Explained, Refusal> {
+pub fn explain(snapshot: &Snapshot, mut head: Parts, mut body: Vec<u8>) -> Result<Explained, Refusal> {
+    let mut proposed = None;
+    if head.uri.path().ends_with("/policy") {
+        let (request, policy) = Proposal::open(&body)?;
+        (body, proposed) = (request, Some(policy));
+    }
     if snapshot.settings.admin_token.is_some() {
         head.headers.remove(AUTHORIZATION);
     }
@@ -82,7 +113,20 @@ pub fn explain(snapshot: &Snapshot, mut head: Parts, body: Vec<u8>) -> Result<Ex
         tokenizer.read(&request, models);
     }
     let now = clock::now();
-    Ok(Explained { steps, placement: pool.explain(&pool.routing(request.into(), now), now) })
+    let routing = pool.routing(request.into(), now);
+    let mut placement = pool.explain(&routing, now);
+    if let Some(policy) = proposed {
+        let verdicts =
+            Vec::from_iter(placement.legs.iter().map(|leg| &*leg.verdict).chain(placement.refusal.as_deref()));
+        steps.push(format!("The policy in force, {}, would say: {}.", placement.policy, verdicts.join(", and ")));
+        if policy.reads_prompt && !pool.policy.reads_prompt {
+            steps.push("Warning: the policy in force reads no prompts, so nothing is known to be cached.".into());
+        }
+        placement = pool.under(policy).explain(&routing, now);
+    } else if routing.side == Some(Side::Candidate) {
+        steps.push("Its conversation falls to the pool's candidate policy.".into());
+    }
+    Ok(Explained { steps, placement })
 }
 
 fn route(path: &str) -> Result<&'static Route, Refusal> {

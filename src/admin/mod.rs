@@ -6,6 +6,7 @@ mod live;
 mod metrics;
 mod page;
 pub mod status;
+pub mod story;
 pub mod trainer;
 mod workers;
 
@@ -57,7 +58,11 @@ impl Admin {
             }
             (&Method::GET, "/status") => aside(move || Ok(json(&Status::of(&gateway, &snapshot)))).await,
             (&Method::GET, "/live") => aside(move || Ok(json(&Live::of(&gateway, &snapshot)))).await,
-            (&Method::POST, "/explain") => {
+            (&Method::GET, path) if let Some(id) = path.strip_prefix("/requests/") => {
+                let id = id.to_owned();
+                aside(move || Ok(json(&story::find(&gateway, &snapshot, &id)?))).await
+            }
+            (&Method::POST, "/explain" | "/explain/policy") => {
                 let (body, head) = (self.read_body(session).await?, session.req_header().as_owned_parts());
                 aside(move || Ok(json(&explain(&snapshot, head, body)?))).await
             }
@@ -66,7 +71,10 @@ impl Admin {
                 let (status, answer) = trainer::answer(&gateway, Caller::Admin, session.req_header(), &body).await?;
                 return Ok((status, json(&answer)));
             }
-            _ => Err(Refusal::not_found("unknown_route", "Try GET /, GET /status, GET /metrics or POST /explain.")),
+            _ => Err(Refusal::not_found(
+                "unknown_route",
+                "Try GET /, GET /status, GET /metrics, GET /requests/ID or POST /explain.",
+            )),
         };
         Ok((StatusCode::OK, content?))
     }

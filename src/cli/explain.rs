@@ -1,11 +1,14 @@
+use std::collections::BTreeSet;
 use std::io::{IsTerminal, Read};
 
 use anyhow::{Context, Result, ensure};
 
+use super::policy_spec::PolicySpec;
 use super::remote::{Address, Remote};
 use super::terminal::{inert, print, table};
-use crate::admin::explain::Explained;
-use crate::policy::TARGET_FACTS;
+use crate::admin::explain::{Explained, Proposal};
+use crate::config::Files;
+use crate::policy::{Policy, TARGET_FACTS};
 use crate::scheduler::{Candidate, Explanation, LegExplanation};
 
 #[derive(clap::Args)]
@@ -23,6 +26,9 @@ pub struct Options {
     /// The tenant whose request it is.
     #[arg(long, value_name = "NAME")]
     tenant: Option<String>,
+    /// Try this policy on the fleet as it is, in place of the one in force: a file or a shipped name.
+    #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
+    policy: Option<PolicySpec>,
     /// Print JSON instead of tables.
     #[arg(long)]
     json: bool,
@@ -30,14 +36,25 @@ pub struct Options {
     admin: Address,
 }
 
-pub fn run(Options { request, header, path, tenant, json, admin }: Options) -> Result<()> {
+pub fn run(Options { request, header, path, tenant, policy, json, admin }: Options) -> Result<()> {
     let query = url::form_urlencoded::Serializer::new(String::new())
         .extend_pairs(path.map(|path| ("path", path)))
         .extend_pairs(tenant.map(|tenant| ("tenant", tenant)))
         .extend_pairs(header.iter().map(|header| ("header", header)))
         .finish();
-    let explanation: Explained = Remote::new(admin)?.ask("POST", &format!("/explain?{query}"), &body(request)?)?;
+    let (route, body) = match policy {
+        Some(policy) => ("/explain/policy", serde_json::to_vec(&propose(policy, body(request)?)?)?),
+        None => ("/explain", body(request)?),
+    };
+    let explanation: Explained = Remote::new(admin)?.ask("POST", &format!("{route}?{query}"), &body)?;
     print(&if json { serde_json::to_string(&explanation)? } else { inert(&describe(&explanation)) }).map(drop)
+}
+
+/// Loading the script here finds its imports, and its mistakes.
+fn propose(PolicySpec { name, params, .. }: PolicySpec, request: Vec<u8>) -> Result<Proposal> {
+    let mut files = Files::default();
+    Policy::load(&name, &params, &mut files)?;
+    Ok(Proposal { request: String::from_utf8(request)?, policy: name, params, files: files.contents() })
 }
 
 fn body(request: String) -> Result<Vec<u8>> {
@@ -64,7 +81,13 @@ fn describe(Explained { steps, placement }: &Explained) -> String {
 fn describe_leg(LegExplanation { leg, verdict, script_error, targets, .. }: &LegExplanation) -> String {
     let facts = || TARGET_FACTS.iter().map(|fact| fact.name);
     let row = |target: &Candidate| {
-        let name = format!("{} {}", if target.chosen { '*' } else { ' ' }, target.url);
+        let mark = match target {
+            Candidate { chosen: true, .. } => '*',
+            Candidate { awaited: true, .. } => '>',
+            Candidate { ruled_out: Some(_), .. } => '-',
+            _ => ' ',
+        };
+        let name = format!("{mark} {}", target.url);
         let values = [target.score].into_iter().chain(facts().map(|name| target.facts.get(name)?.as_f64()));
         let rounded = |value: f64| if value.abs() < 1000.0 { (value * 100.0).round() / 100.0 } else { value.round() };
         [name]
@@ -75,5 +98,11 @@ fn describe_leg(LegExplanation { leg, verdict, script_error, targets, .. }: &Leg
     let header = Vec::from_iter(["  worker", "score"].into_iter().chain(facts()));
     let failure = script_error.as_ref().map(|error| format!("The script failed: {error}\n")).unwrap_or_default();
     let leg = if leg == "regular" { "verdict" } else { leg };
-    format!("{}\n{failure}{leg}: {verdict}", table(&header, 1..header.len(), targets.iter().map(row)))
+    let reasons = BTreeSet::from_iter(targets.iter().filter_map(|target| target.ruled_out.as_ref()));
+    let left_out = reasons.into_iter().map(|reason| {
+        let count = targets.iter().filter(|target| target.ruled_out.as_ref() == Some(reason)).count();
+        format!("- {count} left out: {reason}\n")
+    });
+    let left_out: String = left_out.collect();
+    format!("{}\n{left_out}{failure}{leg}: {verdict}", table(&header, 1..header.len(), targets.iter().map(row)))
 }

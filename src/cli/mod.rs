@@ -13,6 +13,7 @@ mod serve;
 mod status;
 mod terminal;
 mod test;
+mod why;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ pub enum Command {
     Status(status::Options),
     /// Ask a running gateway where a request would go, and why.
     Explain(explain::Options),
+    /// Tell what became of one request, and where its time went.
+    Why(why::Options),
     /// Print the config's JSON Schema, for editors.
     Schema,
     /// Print a shell's completion script.
@@ -61,6 +64,7 @@ pub fn main() -> ExitCode {
         Command::Replay(options) => replay::run(options),
         Command::Status(options) => status::run(options),
         Command::Explain(options) => explain::run(options),
+        Command::Why(options) => why::run(options),
         Command::Init(options) => init::run(&options),
         Command::Check(options) => check::run(&options),
         Command::Schema => describe::schema(),

@@ -14,11 +14,27 @@ pub struct Files {
     seen: BTreeMap<PathBuf, Result<String, String>>,
     /// When each file that is too large to compare was modified.
     dated: BTreeMap<PathBuf, Result<SystemTime, String>>,
+    /// Whether there are no files but those in `seen`.
+    is_sealed: bool,
 }
 
 impl Files {
     pub fn beside(file: &Path) -> Self {
         Self { base: file.parent().unwrap_or(file).into(), ..Self::default() }
+    }
+
+    /// Files that were read elsewhere, as `contents` gave them. Nothing is read from this machine's disk.
+    pub fn sealed(contents: BTreeMap<PathBuf, String>) -> Self {
+        let seen = contents.into_iter().map(|(path, text)| (path, Ok(text))).collect();
+        Self { seen, is_sealed: true, ..Self::default() }
+    }
+
+    pub fn contents(&self) -> BTreeMap<PathBuf, String> {
+        self.seen.iter().filter_map(|(path, content)| Some((path.clone(), content.clone().ok()?))).collect()
+    }
+
+    pub fn exists(&self, path: impl AsRef<Path>) -> bool {
+        !self.is_sealed && self.locate(path).exists()
     }
 
     pub fn locate(&self, path: impl AsRef<Path>) -> PathBuf {
@@ -27,7 +43,10 @@ impl Files {
 
     pub fn read(&mut self, path: impl AsRef<Path>) -> Result<String, Diagnostic> {
         let path = self.locate(path);
-        let content = self.seen.entry(path.clone()).or_insert_with(|| read(&path));
+        let content = self.seen.entry(path.clone()).or_insert_with(|| match self.is_sealed {
+            true => Err("no such file was sent".into()),
+            false => read(&path),
+        });
         content.clone().map_err(|error| Diagnostic::new(path.display(), error))
     }
 
@@ -46,6 +65,7 @@ impl Files {
     pub fn reread(&self) -> Self {
         Self {
             base: self.base.clone(),
+            is_sealed: self.is_sealed,
             seen: self.seen.keys().map(|path| (path.clone(), read(path))).collect(),
             dated: self.dated.keys().map(|path| (path.clone(), date(path))).collect(),
         }

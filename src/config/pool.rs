@@ -20,6 +20,8 @@ pub struct PoolConfig {
     pub policy: String,
     /// Values for the script's `param(name, default)` calls.
     pub params: BTreeMap<String, serde_json::Value>,
+    /// Another policy, for a share of the conversations.
+    pub candidate: Option<CandidateConfig>,
     /// What a request gets when the script fails. If omitted, `least_loaded` where that cannot break a rule.
     #[serde(deserialize_with = "any_case")]
     pub on_error: Option<OnError>,
@@ -75,6 +77,7 @@ impl Default for PoolConfig {
         Self {
             policy: "cache_aware".into(),
             params: BTreeMap::new(),
+            candidate: None,
             on_error: None,
             engine: None,
             connector: None,
@@ -99,6 +102,19 @@ impl Default for PoolConfig {
             health: PoolHealth::default(),
         }
     }
+}
+
+/// A policy that is being compared with its pool's own.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CandidateConfig {
+    /// A script's path from this file, or a shipped policy's name.
+    pub policy: String,
+    /// Values for the script's `param(name, default)` calls.
+    #[serde(default)]
+    pub params: BTreeMap<String, serde_json::Value>,
+    /// The part of the conversations that it routes, from 0 to 1.
+    pub share: f64,
 }
 
 /// Follows the workers' KV cache events, to know what each rank has cached.

@@ -98,6 +98,10 @@ impl PoolConfig {
         if self.hosted == Some(true) && self.engine.is_some_and(|engine| engine != Engine::Openai) {
             return config_error("engine", "a hosted API has the engine `openai`");
         }
+        if self.candidate.as_ref().is_some_and(|candidate| !(0.0..=1.0).contains(&candidate.share)) {
+            let message = "the share is from 0 to 1, such as 0.1 for a tenth of the conversations";
+            return Err(ConfigError::new(&["pools", name, "candidate", "share"], message));
+        }
         if self.retries.budget.is_some_and(|budget| !BUDGETS.contains(&budget)) {
             return config_error("retries", BUDGET_RULE);
         }

@@ -28,6 +28,7 @@ mod source;
 mod tenants;
 mod tls;
 mod unserved;
+mod warnings;
 mod watch;
 
 use std::net::SocketAddr;
@@ -47,6 +48,7 @@ pub use snapshot::{Metering, ServedPool, Snapshot, unknown_model};
 pub use source::ConfigSource;
 pub use tenants::{LimitStatus, Tenant, TenantStatus};
 pub use unserved::Offers;
+pub use warnings::policy_warnings;
 pub use watch::Reread;
 
 use self::publisher::Publisher;

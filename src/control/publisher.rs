@@ -148,6 +148,8 @@ impl Publisher {
         } else {
             snapshot::models(&pool, &stated.models, former)
         };
+        let metrics = former.map_or_else(|| PoolMetrics::new(name).into(), |former| former.metrics.clone());
+        metrics.follow(name, &pool.policy);
         Arc::new(ServedPool {
             models,
             key: self.settings.worker_keys.get(name).cloned(),
@@ -155,7 +157,7 @@ impl Publisher {
             rules: rules.into(),
             is_hosted,
             metering: Metering::of(config, stated),
-            metrics: former.map_or_else(|| PoolMetrics::new(name).into(), |former| former.metrics.clone()),
+            metrics,
             retries: former.map(|former| former.retries.clone()).unwrap_or_default(),
             discovery_errors: discovery.problems(),
             is_discovering,

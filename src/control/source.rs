@@ -10,7 +10,7 @@ use super::hook;
 use super::settings::Settings;
 use crate::config::{Config, ConfigError, Files, Source};
 use crate::error::Diagnostic;
-use crate::policy::Policy;
+use crate::policy::{CandidatePolicy, Policy};
 use crate::scheduler::try_out;
 
 #[derive(Clone, Default)]
@@ -53,11 +53,19 @@ impl ConfigSource {
 
         let mut policies = BTreeMap::new();
         for (name, pool) in &config.pools {
-            let policy = Policy::load(&pool.policy, &pool.params, files).map_err(|error| match error.position {
-                Some(_) => error,
-                None => source.locate(ConfigError::new(&["pools", name, "policy"], error)),
-            });
-            let policy = Arc::new(policy?);
+            let mut load = |spec, params, key: &[&str]| {
+                Policy::load(spec, params, files).map_err(|error| match error.position {
+                    Some(_) => error,
+                    None => source.locate(ConfigError::new(&[&["pools", name], key].concat(), error)),
+                })
+            };
+            let mut policy = load(&pool.policy, &pool.params, &["policy"])?;
+            if let Some(stated) = &pool.candidate {
+                let candidate = Arc::new(load(&stated.policy, &stated.params, &["candidate", "policy"])?);
+                try_out(&candidate, &config, pool)?;
+                policy = policy.with_candidate(CandidatePolicy { policy: candidate, share: stated.share });
+            }
+            let policy = Arc::new(policy);
             try_out(&policy, &config, pool)?;
             policies.insert(name.clone(), policy);
         }

@@ -105,7 +105,10 @@ impl ProxyHttp for Proxy {
     async fn upstream_peer(&self, _: &mut Session, carried: &mut Carried) -> Result<Box<HttpPeer>> {
         match carried.placed().peer(carried.exchange.timeouts()).await {
             Ok(peer) => Ok(peer.into()),
-            Err(error) => Err(carried.fail(carried.exchange.forward_failed(Some(carried.placed()), error.into()))),
+            Err(error) => {
+                let refusal = carried.exchange.forward_failed(carried.passthrough.as_deref(), error.into());
+                Err(carried.fail(refusal))
+            }
         }
     }
 
@@ -151,7 +154,7 @@ impl Carried {
     }
 
     /// Reads an error of Pingora's own forwarding.
-    fn forwarding_failure(&self, session: &mut Session, error: &Error) -> Stop {
+    fn forwarding_failure(&mut self, session: &mut Session, error: &Error) -> Stop {
         let cause = match (error.esource(), error.etype()) {
             (ErrorSource::Downstream, _) => return session::read_failure(error),
             // The worker is still waiting for the rest of the upload.

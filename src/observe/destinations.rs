@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::lines;
+use super::log_file;
 use super::otlp::Collector;
 use crate::config::{ConfigError, Files, TelemetryConfig};
 
@@ -17,7 +17,7 @@ impl Destinations {
     /// `None` if there are none.
     pub fn new(config: &TelemetryConfig, files: &mut Files) -> Result<Option<Arc<Self>>, ConfigError> {
         let locate = |key, path: &Option<PathBuf>| {
-            path.as_ref().map(|path| lines::locate(key, path, files).map(Arc::new)).transpose()
+            path.as_ref().map(|path| log_file::locate(key, path, files).map(Arc::new)).transpose()
         };
         let access_log = locate("access_log", &config.access_log)?;
         let recording = locate("record", &config.record)?;

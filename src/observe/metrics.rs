@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwapOption;
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts};
 
 use super::ledger::Ledger;
 use super::recent::Recent;
+use super::sides::{Comparison, SideFigures};
 use super::summary::Summary;
+use crate::policy::Policy;
 
 /// From a cache hit on a small model to an hour-long generation.
 const LATENCY_BUCKETS: [f64; 20] = [
@@ -33,6 +36,7 @@ pub struct PoolMetrics {
     pub recent: Recent,
     pub demand_token: DemandToken,
     demand: IntGauge,
+    comparison: ArcSwapOption<Comparison>,
 }
 
 impl PoolMetrics {
@@ -61,6 +65,7 @@ impl PoolMetrics {
             token_gap: histogram("inter_token_seconds", "Between two chunks of a stream.", &GAP_BUCKETS),
             duration: histogram("request_duration_seconds", "From arrival to the answer's end.", &LATENCY_BUCKETS),
             recent: Recent::default(),
+            comparison: ArcSwapOption::empty(),
             demand_token: DemandToken::default(),
             demand: IntGauge::with_opts(opts("demand_requests", "Requests that are at a worker or waiting for one."))
                 .expect("a valid name"),
@@ -73,7 +78,12 @@ impl PoolMetrics {
             self.errors.with_label_values(&[cause]).inc();
         }
         if summary.pool.is_none() {
-            return;
+            return self.recent.push(summary);
+        }
+        if let Some(side) = summary.side
+            && let Some(comparison) = &*self.comparison.load()
+        {
+            comparison.count(side, &summary);
         }
         self.queue_wait.observe(summary.queued);
         self.duration.observe(summary.duration);
@@ -84,6 +94,17 @@ impl PoolMetrics {
             }
         }
         self.recent.push(summary);
+    }
+
+    /// Starts the comparison anew if either side has changed, and ends it if the candidate has gone.
+    pub fn follow(&self, pool: &str, policy: &Policy) {
+        if self.comparison.load().as_ref().map(|running| running.identity) != Comparison::identity_of(policy) {
+            self.comparison.store(Comparison::new(pool, policy).map(Arc::new));
+        }
+    }
+
+    pub fn sides(&self) -> Option<[SideFigures; 2]> {
+        self.comparison.load().as_ref().map(|comparison| comparison.figures())
     }
 
     pub fn collectors(&self) -> Vec<Box<dyn Collector>> {
@@ -98,6 +119,7 @@ impl PoolMetrics {
             .chain(counters.map(boxed))
             .chain(histograms.map(boxed))
             .chain([boxed(&self.demand)])
+            .chain(self.comparison.load().iter().flat_map(|comparison| comparison.collectors()))
             .collect()
     }
 }

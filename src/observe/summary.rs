@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use http::StatusCode;
-use serde::ser::{Serialize, SerializeMap, Serializer};
 use smallvec::SmallVec;
 
 use super::trace::Trace;
 use crate::clock::Seconds;
-use crate::fleet::Target;
+use crate::fleet::{Survey, Target};
+use crate::policy::Side;
 
-/// A summary takes no allocation to make, unless it has an `arrival`.
+/// A summary takes no allocation to make, unless it has an `arrival`, or its request was held or retried.
 #[derive(Clone, Default)]
 pub struct Summary {
     /// There is room for a UUID.
@@ -31,10 +31,16 @@ pub struct Summary {
     /// Why it last went on to a fallback.
     pub fallback: Option<&'static str>,
     pub pool: Option<Arc<str>>,
+    /// Which policy placed it, in a pool that has a candidate.
+    pub side: Option<Side>,
     /// The targets of the last attempt.
     pub target: Option<TargetName>,
     pub prefill: Option<TargetName>,
+    /// How long after the start that attempt was sent, and the load that its first leg met.
+    pub sent: Seconds,
+    pub load: Survey,
     pub attempts: u32,
+    pub failed_attempts: Vec<Attempt>,
     /// The times that its stream went on at another worker.
     pub resumes: u32,
     /// The prompt's tokens by our estimate, and those of them that we expected to be cached.
@@ -44,8 +50,12 @@ pub struct Summary {
     /// Whether the answer was not whole, or the worker did not report all of its usage.
     pub is_usage_estimated: bool,
     pub started: Seconds,
+    pub request_bytes: usize,
+    /// How long its body took to arrive and be prepared.
+    pub upload: Seconds,
     /// How long it was in the queue.
     pub queued: Seconds,
+    pub held: Option<Box<Held>>,
     /// How long after the start a stream's first token came.
     pub first_token: Option<Seconds>,
     pub duration: Seconds,
@@ -66,7 +76,25 @@ pub struct Arrival {
     pub client: Option<IpAddr>,
     pub method: &'static str,
     /// The policy of the pool that the request came to.
-    pub policy: Option<String>,
+    pub policy: Option<Arc<str>>,
+}
+
+/// What a request was held for.
+#[derive(Clone)]
+pub struct Held {
+    pub cause: &'static str,
+    pub awaited: Option<TargetName>,
+    pub queue_length: usize,
+}
+
+/// An attempt that failed. Its times are from the request's start.
+#[derive(Clone)]
+pub struct Attempt {
+    pub target: TargetName,
+    pub sent: Seconds,
+    pub ended: Seconds,
+    /// In the gateway's words, since a worker's may quote the prompt.
+    pub error: String,
 }
 
 #[derive(Clone)]
@@ -90,46 +118,12 @@ impl From<&Target> for TargetName {
 }
 
 impl Summary {
+    /// How long the client waited for anything of the answer.
+    pub fn wait(&self) -> Seconds {
+        self.first_token.unwrap_or(self.duration)
+    }
+
     pub fn trace(&self) -> Option<Trace> {
         self.arrival.as_ref()?.trace
-    }
-}
-
-/// A summary serialises as its line in the access log.
-impl Serialize for Summary {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let ms = |seconds: Seconds| (seconds * 1e6).round() / 1e3;
-        let arrival = self.arrival.as_deref();
-        let mut line = serializer.serialize_map(None)?;
-        line.serialize_entry("time", &arrival.map(|it| humantime::format_rfc3339_millis(it.time).to_string()))?;
-        line.serialize_entry("request_id", &String::from_utf8_lossy(&self.id))?;
-        line.serialize_entry("trace_id", &self.trace())?;
-        line.serialize_entry("client", &arrival.and_then(|it| it.client))?;
-        line.serialize_entry("tenant", &self.tenant)?;
-        line.serialize_entry("tag", &self.tag)?;
-        line.serialize_entry("method", &arrival.map(|it| it.method))?;
-        line.serialize_entry("route", self.route)?;
-        line.serialize_entry("status", &self.status.as_u16())?;
-        line.serialize_entry("cause", &self.cause)?;
-        line.serialize_entry("model", &self.model)?;
-        line.serialize_entry("worker_model", &self.worker_model)?;
-        line.serialize_entry("fallback", &self.fallback)?;
-        line.serialize_entry("pool", &self.pool)?;
-        line.serialize_entry("policy", &arrival.and_then(|it| it.policy.as_ref()))?;
-        line.serialize_entry("worker", &self.target.as_ref().map(|it| &it.url))?;
-        line.serialize_entry("rank", &self.target.as_ref().map(|it| it.rank))?;
-        line.serialize_entry("prefill_worker", &self.prefill.as_ref().map(|it| &it.url))?;
-        line.serialize_entry("prefill_rank", &self.prefill.as_ref().map(|it| it.rank))?;
-        line.serialize_entry("attempts", &self.attempts)?;
-        line.serialize_entry("resumes", &self.resumes)?;
-        line.serialize_entry("queue_ms", &ms(self.queued))?;
-        line.serialize_entry("first_token_ms", &self.first_token.map(ms))?;
-        line.serialize_entry("duration_ms", &ms(self.duration))?;
-        line.serialize_entry("prompt_tokens", &self.usage.prompt)?;
-        line.serialize_entry("cached_tokens", &self.usage.cached)?;
-        line.serialize_entry("predicted_cached_tokens", &self.predicted_cached_tokens)?;
-        line.serialize_entry("output_tokens", &self.usage.output)?;
-        line.serialize_entry("usage_estimated", &self.usage.prompt.map(|_| self.is_usage_estimated))?;
-        line.end()
     }
 }

@@ -9,7 +9,7 @@ use tokio_util::task::TaskTracker;
 
 use super::batch::{BatchQueue, ENTRY_BYTES};
 use super::destinations::Destinations;
-use super::lines;
+use super::log_file;
 use super::otlp::Collector;
 use super::recording::Recorded;
 use super::summary::Summary;
@@ -29,9 +29,9 @@ impl Telemetry {
     pub fn start() -> Self {
         let closing = CancellationToken::new();
         let tasks = TaskTracker::new();
-        let access_log = BatchQueue::start("the access log", &tasks, closing.clone(), lines::append);
+        let access_log = BatchQueue::start("the access log", &tasks, closing.clone(), log_file::append);
         let spans = BatchQueue::start("the OTLP export", &tasks, closing.clone(), Collector::export);
-        let recording = BatchQueue::start("the recorded trace", &tasks, closing.clone(), lines::append);
+        let recording = BatchQueue::start("the recorded trace", &tasks, closing.clone(), log_file::append);
         tasks.close();
         Self { access_log, spans, recording, closing, tasks }
     }

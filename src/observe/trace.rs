@@ -1,5 +1,7 @@
 //! W3C trace context.
 
+use std::fmt;
+
 use pingora::http::RequestHeader;
 use serde::{Serialize, Serializer};
 
@@ -56,9 +58,15 @@ impl Trace {
 }
 
 /// As its id.
+impl fmt::Display for Trace {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:032x}", self.id)
+    }
+}
+
 impl Serialize for Trace {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{:032x}", self.id))
+        serializer.collect_str(self)
     }
 }
 

@@ -7,15 +7,16 @@ use std::time::SystemTime;
 
 use pingora::http::RequestHeader;
 
+use super::search::Search;
 use crate::clock::{self, Seconds};
 use crate::config::{Connector, Rules};
 use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::engine::plan::decode_overstates_hits;
 use crate::error::excerpt;
 use crate::fleet::{Fleet, Target};
-use crate::observe::{Arrival, Destinations, Labels, PoolMetrics, Recorded, Summary, Trace, Usage};
+use crate::observe::{Arrival, Attempt, Destinations, Held, Labels, PoolMetrics, Recorded, Summary, Trace, Usage};
 use crate::request::{Kind, Request};
-use crate::scheduler::Placement;
+use crate::scheduler::{Placement, Pool};
 
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
@@ -142,20 +143,43 @@ impl Account {
 
     pub fn routed(&mut self, ServedPool { pool, metrics, rules, .. }: &ServedPool) {
         self.connector = pool.connector;
-        if self.metrics.as_ref().is_some_and(|known| Arc::ptr_eq(known, metrics)) && self.summary.arrival.is_none() {
+        if self.metrics.as_ref().is_some_and(|known| Arc::ptr_eq(known, metrics)) {
             return;
         }
         self.summary.pool = Some(pool.name.clone());
         self.metrics = Some(metrics.clone());
         self.rules = Some(rules.clone());
         self.fleet = Some(pool.state.fleet.clone());
+    }
+
+    /// Notes which policy the request has come under, and what that has held it for.
+    pub fn searched(&mut self, search: &mut Search) {
+        let side = search.routing.side;
+        self.summary.side = side;
         if let Some(arrival) = &mut self.summary.arrival {
-            arrival.policy = Some(pool.policy.name.clone());
+            arrival.policy = Some(search.served.pool.policy.for_side(side).name.as_str().into());
+        }
+        if let Some(reason) = search.hold_log.take().and_then(|log| log.close(clock::now())) {
+            let awaited = reason.awaited.as_ref().map(Into::into);
+            self.summary.held =
+                Some(Held { cause: reason.cause.name(), awaited, queue_length: reason.queue_length }.into());
         }
     }
 
-    pub fn placed(&mut self, Placement { prefill, main }: &Placement) {
+    /// Notes that the last attempt has failed, at `target` if it is known which leg did.
+    pub fn failed(&mut self, target: Option<&Target>, error: String) {
+        let summary = &mut self.summary;
+        if let Some(target) = target.map(Into::into).or_else(|| summary.target.clone()) {
+            let ended = clock::now() - summary.started;
+            summary.failed_attempts.push(Attempt { target, sent: summary.sent, ended, error });
+        }
+    }
+
+    pub fn placed(&mut self, Placement { prefill, main }: &Placement, pool: &Pool) {
         let first = prefill.as_ref().unwrap_or(main);
+        let now = clock::now();
+        self.summary.sent = now - self.summary.started;
+        self.summary.load = first.survey(&pool.targets, now);
         self.summary.attempts += 1;
         self.summary.target = Some(main.target().into());
         self.summary.prefill = prefill.as_ref().map(|lease| lease.target().into());

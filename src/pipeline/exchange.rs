@@ -165,6 +165,7 @@ impl Exchange {
             None => match Box::pin(self.place_or_leave(downstream, search)).await {
                 Ok(Ok(placement)) => Ok(placement),
                 Ok(Err(departure)) => {
+                    self.account.searched(search);
                     retries.departure = Some(departure);
                     return Ok(None);
                 }
@@ -172,6 +173,7 @@ impl Exchange {
             },
         };
         self.routed(&search.served);
+        self.account.searched(search);
         let placement = match (placed, retries.last.take()) {
             (Err(Stop::Refused(_)), Some(failure)) => {
                 return Box::pin(self.give_up(downstream, *failure, search, retries)).await;
@@ -186,7 +188,7 @@ impl Exchange {
         if let Some(strikes) = &retries.strikes {
             quarantine.check_risk(strikes, search, &placement)?;
         }
-        self.account.placed(&placement);
+        self.account.placed(&placement, &search.served.pool);
 
         let rules = &search.served.rules;
         if search.routing.attempt == 1 {
@@ -252,6 +254,7 @@ impl Exchange {
         let failure = match alarm {
             Alarm::Failed(failure) => failure,
             Alarm::Moved(elsewhere) => {
+                self.account.failed(None, "the worker had stalled".into());
                 *search = elsewhere.0;
                 retries.moved(elsewhere.1);
                 return Ok(None);
@@ -369,7 +372,8 @@ impl Exchange {
     }
 
     /// Holds a failure against whoever is at fault, and gives the gateway's words for it.
-    pub(super) fn fail(&self, failure: &Failure) -> Refusal {
+    pub(super) fn fail(&mut self, failure: &Failure) -> Refusal {
+        self.account.failed(failure.targets.first(), failure.cause.in_our_words());
         if let Some(fleet) = &self.account.fleet {
             failure.record(fleet, self.health());
         }

@@ -130,6 +130,14 @@ impl Cause {
         }
     }
 
+    /// What went wrong, with none of a worker's own text, which may quote the prompt.
+    pub(super) fn in_our_words(&self) -> String {
+        match (self.status(), self.refusal().message) {
+            (Some(status), _) => format!("the worker answered {status}"),
+            (None, message) => message[..1].to_lowercase() + message[1..].trim_end_matches('.'),
+        }
+    }
+
     /// The gateway's own words for it. A worker's answer needs them only if it is prefill's and comes late.
     pub(super) fn refusal(&self) -> Refusal {
         match self {

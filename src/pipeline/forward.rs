@@ -21,8 +21,10 @@ impl Exchange {
         check_pool(self.client.tenant.as_deref(), &served)?;
         self.routed(&served);
         let mut search = Search::new(served, request, Some(pool.into()));
-        let placement = self.place(downstream, &mut search).await?;
-        self.account.placed(&placement);
+        let placed = self.place(downstream, &mut search).await;
+        self.account.searched(&mut search);
+        let placement = placed?;
+        self.account.placed(&placement, &search.served.pool);
         Ok(Passthrough::new(&search, placement.main))
     }
 
@@ -54,7 +56,7 @@ impl Exchange {
         None
     }
 
-    pub fn forward_failed(&self, passthrough: Option<&Passthrough>, cause: Cause) -> Refusal {
+    pub fn forward_failed(&mut self, passthrough: Option<&Passthrough>, cause: Cause) -> Refusal {
         let targets = Vec::from_iter(passthrough.map(|it| it.lease.target().clone()));
         if let (Cause::Unreached(_), [target]) = (&cause, &targets[..]) {
             target.worker.endpoint.suspect.notify_one();

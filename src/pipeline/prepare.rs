@@ -11,6 +11,7 @@ use super::downstream::Downstream;
 use super::encoding::Encoding;
 use super::exchange::Exchange;
 use super::sink::Stop;
+use crate::clock;
 use crate::control::Settings;
 use crate::error::Refusal;
 use crate::json::Object;
@@ -35,7 +36,9 @@ impl Exchange {
             self.account.summary.started,
         );
         let body = downstream.read_body(buffer).await?;
+        self.account.summary.request_bytes = body.len();
         let outcome = parse(route, downstream.head(), body, &self.client, &self.settings).await?;
+        self.account.summary.upload = clock::now() - self.account.summary.started;
         Ok(self.obey_hook(outcome)?)
     }
 

@@ -11,7 +11,7 @@ use crate::engine::plan;
 use crate::error::Refusal;
 use crate::policy::RoutingRequest;
 use crate::request::Request;
-use crate::scheduler::Outcome;
+use crate::scheduler::{HoldLog, Outcome};
 
 /// A request in search of a worker. It holds the body, so it ends with the last moment at which a retry could need it.
 #[derive(Clone)]
@@ -21,6 +21,8 @@ pub struct Search {
     pub served: Arc<ServedPool>,
     /// The pool that it must go to, whatever its model.
     bound: Option<Arc<str>>,
+    /// Why it has been held, if it has waited.
+    pub hold_log: Option<Arc<HoldLog>>,
 }
 
 /// The pool for a model under the workers' own name. It is found anew for each retry and after each wait.
@@ -69,7 +71,7 @@ impl Search {
     }
 
     pub fn new(served: Arc<ServedPool>, request: Arc<Request>, bound: Option<Arc<str>>) -> Self {
-        Self { routing: served.pool.routing(request, clock::now()), served, bound }
+        Self { routing: served.pool.routing(request, clock::now()), served, bound, hold_log: None }
     }
 
     pub fn request(&self) -> &Arc<Request> {
@@ -95,7 +97,8 @@ impl Search {
         loop {
             let (deliver, delivery) = oneshot::channel();
             let deliver = Box::new(|outcome| _ = deliver.send(outcome));
-            let _ticket = self.served.pool.wait(self.routing.clone(), clock::now(), deliver);
+            let ticket = self.served.pool.wait(self.routing.clone(), clock::now(), deliver);
+            self.hold_log = Some(ticket.log.clone());
             let delivered = delivery.await;
             // A reload may have moved the model to another pool meanwhile.
             let former = self.served.clone();

@@ -59,7 +59,7 @@ impl<'a> Compiler<'a> {
         // Not optimised, so that the lint also sees branches that the present parameters turn off.
         self.engine.set_strict_variables(false).set_optimization_level(OptimizationLevel::None);
         let ast = self.engine.compile(text).map_err(|error| describe(file, &error.into()))?;
-        let outline = Outline::of(file, &ast)?;
+        let outline = Outline::of(file, text, &ast)?;
         if outline.can_make_maps() {
             limits::bound_map_keys(&mut self.engine);
         }
@@ -99,9 +99,7 @@ impl<'a> Compiler<'a> {
         let shipped = shipped::find(stem);
         // The read comes first in any case, so that a file which appears later is noticed.
         let (file, text) = match (self.files.read(&path), shipped) {
-            (Err(_), Some(shipped)) if !self.files.locate(&path).exists() => {
-                (shipped.name.into(), shipped.script.into())
-            }
+            (Err(_), Some(shipped)) if !self.files.exists(&path) => (shipped.name.into(), shipped.script.into()),
             (text, _) => (self.files.locate(&path).display().to_string(), text?),
         };
         self.importing.push(name.into());

@@ -24,6 +24,8 @@ pub struct RoutingRequest {
     pub gap_tokens: f64,
     /// A random number that is the same each time the request is asked about.
     pub draw: u64,
+    /// Which of its pool's policies routes it, if there are two.
+    pub side: Option<Side>,
     /// From 1.
     pub attempt: u32,
     /// The ids of targets that have failed it.
@@ -37,6 +39,8 @@ pub struct RoutingRequest {
 /// What a script can read that lies in neither the request nor the fleet.
 #[derive(Clone, Default)]
 pub struct Conditions {
+    /// Whether the script's selections are noted, for `explain`.
+    pub is_explained: bool,
     pub queue_length: usize,
     /// By slot, the prefill of the requests ahead in the queue that wait for each target.
     pub held_tokens: Option<Arc<Vec<f64>>>,
@@ -90,6 +94,21 @@ pub struct PickContext {
     pub matched: OnceLock<(Match, Option<Recognised>)>,
     /// Gathered while the script runs, and handed back with its verdict.
     pub effects: Mutex<Effects>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Side {
+    Current,
+    Candidate,
+}
+
+impl Side {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Current => "current",
+            Self::Candidate => "candidate",
+        }
+    }
 }
 
 impl PickContext {

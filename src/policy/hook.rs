@@ -66,6 +66,10 @@ impl Hook {
     }
 
     /// A shipped script's name, or the script's path.
+    pub fn pitfalls(&self) -> Vec<Diagnostic> {
+        self.program.pitfalls()
+    }
+
     pub fn name(&self) -> &str {
         &self.program.name
     }

@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use rhai::{AST, ASTNode, Expr, FnCallExpr, Position, Stmt};
+use twox_hash::XxHash3_64;
 
-use super::{diagnose, sandbox};
+use super::{diagnose, pitfalls, sandbox};
 use crate::error::{Diagnostic, nearest, suggestion};
 
 /// Functions that the interpreter itself provides.
@@ -16,6 +17,10 @@ const KEYWORDS: [&str; 8] = ["call", "Fn", "type_of", "is_shared", "is_def_var",
 #[derive(Clone, Default)]
 pub struct Outline {
     pub file: String,
+    /// A hash of its text.
+    pub fingerprint: u64,
+    /// Where it compares text with a number.
+    pub pitfalls: Vec<Position>,
     pub imports: Vec<Import>,
     pub calls: Vec<Call>,
     pub properties: Vec<Property>,
@@ -89,8 +94,13 @@ impl Call {
 }
 
 impl Outline {
-    pub fn of(file: &str, ast: &AST) -> Result<Self, Diagnostic> {
-        let mut outline = Self { file: file.into(), ..Self::default() };
+    pub fn of(file: &str, text: &str, ast: &AST) -> Result<Self, Diagnostic> {
+        let mut outline = Self {
+            file: file.into(),
+            fingerprint: XxHash3_64::oneshot(text.as_bytes()),
+            pitfalls: pitfalls::text_beside_numbers(ast),
+            ..Self::default()
+        };
         outline.defined = ast.iter_functions().map(|function| (function.name.into(), function.params.len())).collect();
         for function in ast.iter_fn_def().filter(|function| !function.name.starts_with("anon$")) {
             outline

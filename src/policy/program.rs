@@ -82,6 +82,14 @@ impl Program {
         Err(Diagnostic::new(&self.name, format!("the script has no parameter `{unused}`{near}")))
     }
 
+    /// The places that run without an error, but cannot do what they seem to.
+    pub fn pitfalls(&self) -> Vec<Diagnostic> {
+        let message =
+            "this compares text with a number, which never matches; use `parse_int` or `parse_float` on the text";
+        let places = self.outlines.iter().flat_map(|it| it.pitfalls.iter().map(move |position| (&it.file, *position)));
+        places.map(|(file, position)| diagnose::at(file, position, message.into())).collect()
+    }
+
     pub fn defines(&self, function: &str) -> bool {
         self.script.ast.iter_functions().any(|defined| defined.name == function)
     }

@@ -1,12 +1,14 @@
 //! A policy: a script that has been compiled and checked, and the calls of its hooks.
 
+use std::hash::BuildHasher;
 use std::path::Path;
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
 use rhai::{Dynamic, Engine, EvalAltResult, Position};
 
 use super::api::{self, Chosen, NoTarget, Req, Targets};
-use super::context::PickContext;
+use super::context::{PickContext, Side};
 use super::facts::Needs;
 use super::hook::{Hook, ON_REQUEST};
 use super::lint::{self, Outline};
@@ -17,6 +19,7 @@ use super::{diagnose, facts};
 use crate::config::{Files, Role};
 use crate::error::Diagnostic;
 use crate::fleet::Tiebreak;
+use crate::request::{Request, conversation, mix};
 
 /// What completes a script that has only `on_request`.
 const DEFAULT_PICK: &str =
@@ -26,6 +29,10 @@ pub struct Policy {
     /// A shipped policy's name, or the script's path.
     pub name: String,
     pub text: String,
+    /// Changes with the script, its imports and its parameters.
+    pub fingerprint: u64,
+    pub candidate: Option<CandidatePolicy>,
+    pub reads_tenant: bool,
     /// Whether it uses a fact for which the prompt must be read.
     pub reads_prompt: bool,
     /// Whether it uses one for which sessions must be followed.
@@ -41,7 +48,31 @@ pub struct Policy {
     hooks: [Option<&'static str>; 3],
 }
 
+/// A policy that routes a share of the conversations in place of its pool's own.
+pub struct CandidatePolicy {
+    pub policy: Arc<Policy>,
+    pub share: f64,
+}
+
 impl Policy {
+    pub fn with_candidate(self, candidate: CandidatePolicy) -> Self {
+        // A prompt is hashed, or tokenized, before its side is known.
+        Self { reads_prompt: self.reads_prompt || candidate.policy.reads_prompt, candidate: Some(candidate), ..self }
+    }
+
+    /// Which policy routes a request. `None` if there is no candidate.
+    pub fn side_of(&self, request: &Request) -> Option<Side> {
+        // The salt keeps the side apart from those of a public name's weights, and of `split`.
+        const SALT: u64 = 0x7369_6465;
+        let share = self.candidate.as_ref()?.share;
+        let draw = (mix(conversation::key(request) ^ SALT) >> 11) as f64 / (1_u64 << 53) as f64;
+        Some(if draw < share { Side::Candidate } else { Side::Current })
+    }
+
+    pub fn for_side(&self, side: Option<Side>) -> &Self {
+        self.candidate.as_ref().filter(|_| side == Some(Side::Candidate)).map_or(self, |candidate| &candidate.policy)
+    }
+
     /// `spec` is a shipped policy's name or a path.
     pub fn load(spec: &str, params: &Params, files: &mut Files) -> Result<Self, Diagnostic> {
         let file = ScriptFile::find(spec, files)?;
@@ -68,7 +99,11 @@ impl Policy {
         let needs = properties().map(|property| facts::needs(&property.name)).max().unwrap_or(Needs::Nothing);
         let reads_tenant = properties().any(|property| property.name.starts_with("tenant"));
         let sets_shares = program.calls().any(|call| call.name == "set_share");
+        let texts = program.outlines.iter().map(|outline| outline.fingerprint);
         Ok(Self {
+            fingerprint: FixedState::default().hash_one((Vec::from_iter(texts), serde_json::json!(params).to_string())),
+            candidate: None,
+            reads_tenant,
             name: file.name,
             text: file.text,
             reads_prompt: needs >= Needs::Prompts,
@@ -136,6 +171,11 @@ impl Policy {
     /// Whether it could forbid a request or a target, in which case no fallback is safe.
     pub fn may_forbid(&self) -> bool {
         self.program.calls().any(|call| matches!(call.name.as_str(), "reject" | "only"))
+            || self.candidate.as_ref().is_some_and(|candidate| candidate.policy.may_forbid())
+    }
+
+    pub fn pitfalls(&self) -> Vec<Diagnostic> {
+        self.program.pitfalls()
     }
 
     /// The literal strings that it passes first to `function`.

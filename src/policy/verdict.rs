@@ -33,6 +33,16 @@ pub struct Effects {
     pub read_estimate: bool,
     /// Whether it found that no target has room for the session.
     pub lacks_room: bool,
+    /// Only for `explain`.
+    pub selections: Vec<Selection>,
+}
+
+/// A call that narrowed the targets, or chose one by something other than a score.
+pub struct Selection {
+    /// Why it left the others out.
+    pub reason: &'static str,
+    pub before: Arc<[u32]>,
+    pub after: Arc<[u32]>,
 }
 
 /// The target that `min_by` or `max_by` last chose.

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use super::decision::{Decision, Hold, Placement};
+use super::decision::{Decision, Hold, HoldCause, Placement};
 use super::eligible::{Candidates, Fit, Shortage};
 use super::pool::Pool;
 use crate::clock::Seconds;
@@ -82,10 +82,14 @@ impl Pool {
                 }
             };
             if self.waits_for_share(&picks.last.context, position) {
-                return Ok(Decision::Hold(picks.hold(f64::MIN)));
+                return Ok(Decision::Hold(Hold { cause: HoldCause::Share, ..picks.hold(f64::MIN) }));
             }
             if let Some(wait) = self.wait_for_turn(&picks, now - routing.arrived) {
-                return Ok(Decision::Hold(Hold { ends_in: Some(wait), ..picks.hold(f64::MIN) }));
+                return Ok(Decision::Hold(Hold {
+                    ends_in: Some(wait),
+                    cause: HoldCause::Replicas,
+                    ..picks.hold(f64::MIN)
+                }));
             }
             let prefill = picks.prefill.as_ref().and_then(|picked| Some(picked.claim(picked.position()?, false)));
             let main = picks.last.claim(position, prefill.is_some());
@@ -121,7 +125,11 @@ impl Pool {
                 Ok(self.ask_each_leg(self.candidates(routing, Fit::Any, now)?, routing, conditions, now))
             }
             // An estimate of a target's queue alone never holds one.
-            Verdict::Hold(_) if effects.read_estimate && !self.policy.reads_excess && conditions.doubt.is_none() => {
+            Verdict::Hold(_)
+                if effects.read_estimate
+                    && !self.policy.for_side(routing.side).reads_excess
+                    && conditions.doubt.is_none() =>
+            {
                 let awaited = effects.best_target().map(|position| Doubt::Slot(self.targets[position as usize].slot));
                 self.consult(routing, &Conditions { doubt: awaited.or(Some(Doubt::All)), ..conditions.clone() }, now)
             }
@@ -141,7 +149,7 @@ impl Pool {
                 decoders: (legs.main_role == Role::Decode).then(|| legs.main.clone()),
                 prefill: prefill.and_then(|picked| Some((picked.context.clone(), picked.position()?))),
                 conditions: conditions.clone(),
-                follows_sessions: self.policy.follows_sessions,
+                follows_sessions: self.policy.for_side(routing.side).follows_sessions,
                 matched: Default::default(),
                 effects: Default::default(),
             })
@@ -155,10 +163,11 @@ impl Pool {
     fn ask(&self, context: Arc<PickContext>) -> PickResult {
         let route = context.request().route;
         let is_free = route.kind == Kind::Utility && *route != PASSTHROUGH;
-        let (verdict, effects) = self.policy.ask(&context);
+        let policy = self.policy.for_side(context.routing.side);
+        let (verdict, effects) = policy.ask(&context);
         let verdict = verdict.and_then(|verdict| match verdict {
             Verdict::Skip if !self.disaggregated.is_some_and(plan::decodes_alone) => {
-                Err(Diagnostic::new(&self.policy.name, "`skip` needs vLLM; SGLang cannot decode without prefill"))
+                Err(Diagnostic::new(&policy.name, "`skip` needs vLLM; SGLang cannot decode without prefill"))
             }
             // These cost the engine nothing, and a cancellation is what would free it.
             Verdict::Hold(_) if is_free => Ok(effects.best_target().map_or(verdict, Verdict::Go)),
@@ -180,7 +189,7 @@ impl Pool {
     pub(super) fn waits_for_share(&self, context: &PickContext, position: u32) -> bool {
         let request = context.request();
         let has_batch = request.is_batch || context.conditions.has_batch_waiting;
-        let may_wait = self.policy.reads_excess
+        let may_wait = self.policy.for_side(context.routing.side).reads_excess
             && context.leg == Role::Regular
             && context.routing.attempt == 1
             && request.route.kind != Kind::Utility;
@@ -214,7 +223,8 @@ impl Picks {
     fn hold(&self, order: f64) -> Hold {
         let Self { prefill, last } = self;
         let request = last.context.request();
-        let read = (prefill.as_ref().map(|picked| picked.effects.traits), last.effects.traits, last.context.leg as u8);
+        let traits = (prefill.as_ref().map(|picked| picked.effects.traits), last.effects.traits);
+        let read = (traits, last.context.leg as u8, last.context.routing.side);
         let looks =
             (read, request.route.path, request.rank, &request.model, request.is_batch, last.effects.class.to_bits());
         Hold {
@@ -223,7 +233,7 @@ impl Picks {
             flow_key: foldhash::fast::FixedState::default().hash_one(looks),
             tentative_claim: last.effects.best_target().map(|position| last.claim(position, prefill.is_some())),
             ends_in: None,
-            lacks_room: last.effects.lacks_room,
+            cause: last.hold_cause(),
         }
     }
 }
@@ -231,6 +241,10 @@ impl Picks {
 impl PickResult {
     pub fn position(&self) -> Option<u32> {
         if let Verdict::Go(position) = self.verdict { Some(position) } else { None }
+    }
+
+    pub fn hold_cause(&self) -> HoldCause {
+        if self.effects.lacks_room { HoldCause::Room } else { HoldCause::Policy }
     }
 
     /// `is_prefilled` says that another leg computes the prompt.

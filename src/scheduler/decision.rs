@@ -30,12 +30,60 @@ pub struct Hold {
     pub tentative_claim: Option<Claim>,
     /// How soon its wait ends by itself, if that is known.
     pub ends_in: Option<Seconds>,
-    /// Whether it waits for room in a cache.
-    pub lacks_room: bool,
+    pub cause: HoldCause,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum HoldCause {
+    NoWorker,
+    /// No cache has room for its session.
+    Room,
+    /// The script has held it for some other reason.
+    Policy,
+    /// The fleet is full, and tenants or kinds of traffic compete for it.
+    Share,
+    Replicas,
+}
+
+impl HoldCause {
+    const ALL: [Self; 5] = [Self::NoWorker, Self::Room, Self::Policy, Self::Share, Self::Replicas];
+
+    /// The cause with this name in the access log.
+    pub fn named(name: &str) -> Self {
+        Self::ALL.into_iter().find(|cause| cause.name() == name).unwrap_or(Self::Policy)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoWorker => "no_worker",
+            Self::Room => "room",
+            Self::Policy => "policy",
+            Self::Share => "share",
+            Self::Replicas => "replicas",
+        }
+    }
+
+    /// The words that follow "waiting for". `best` is the target that the script found best.
+    pub fn waits_for(self, best: Option<&str>) -> String {
+        match (self, best) {
+            (Self::NoWorker, _) => "a worker to come up".into(),
+            (Self::Room, _) => "a cache to have room for its session".into(),
+            (Self::Policy, Some(target)) => format!("{target}, which the policy finds best but too busy"),
+            (Self::Policy, None) => "the policy to let it go".into(),
+            (Self::Share, _) => "its turn in a full fleet, among other tenants or interactive requests".into(),
+            (Self::Replicas, _) => "other gateways to tell of their choices".into(),
+        }
+    }
 }
 
 impl Hold {
     /// For a request that waits on the gateway rather than on a target.
-    pub const FIRST: Self =
-        Self { class: f64::MIN, order: f64::MIN, flow_key: 0, tentative_claim: None, ends_in: None, lacks_room: false };
+    pub const FIRST: Self = Self {
+        class: f64::MIN,
+        order: f64::MIN,
+        flow_key: 0,
+        tentative_claim: None,
+        ends_in: None,
+        cause: HoldCause::NoWorker,
+    };
 }

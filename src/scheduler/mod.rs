@@ -12,8 +12,8 @@ mod queue;
 mod roster;
 mod trial;
 
-pub use decision::{Decision, Hold, Outcome, Placement};
+pub use decision::{Decision, Hold, HoldCause, Outcome, Placement};
 pub use explain::{Candidate, Explanation, LegExplanation};
 pub use pool::{Pool, PoolState, ScriptErrors, by_model};
-pub use queue::{Driver, Pause, Ticket, Wake};
-pub use trial::{try_hook, try_out};
+pub use queue::{Driver, HoldLog, Pause, Ticket, Wake};
+pub use trial::{hook_weaknesses, try_hook, try_out, weaknesses};

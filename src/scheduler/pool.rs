@@ -16,6 +16,7 @@ use crate::policy::{Policy, RoutingRequest};
 use crate::request::Request;
 
 /// One version of a pool. A reload or a change in a worker's health makes a new one around the same state.
+#[derive(Clone)]
 pub struct Pool {
     pub name: Arc<str>,
     pub policy: Arc<Policy>,
@@ -142,6 +143,7 @@ impl Pool {
         let (arrival_tokens, last_arrival) = self.state.fleet.work_clock_and_last_arrival(now);
         let gap_tokens = last_arrival.map_or(f64::INFINITY, |last| arrival_tokens - last);
         RoutingRequest {
+            side: self.policy.side_of(&request),
             request,
             arrived: now,
             arrival_tokens,
@@ -152,6 +154,11 @@ impl Pool {
             worker: None,
             too_long_for: None,
         }
+    }
+
+    /// The same pool and state under another policy, to explain what that would do.
+    pub fn under(&self, policy: Policy) -> Self {
+        Self { policy: policy.into(), ..self.clone() }
     }
 
     /// The ranks of one worker, or none if it is not in the pool.

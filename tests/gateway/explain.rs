@@ -56,7 +56,7 @@ async fn it_changes_nothing() {
         (&[], format!("go to {}", a.url)),
         (&["-H", "x-session-id: s", "-H", "x-else: 1"], format!("go to {}", b.url)),
         (&["-H", "x-session-id: s", "-H", "x-else:"], format!("go to {}", a.url)),
-        (&["-H", "x-hold: yes"], "hold with order 1".into()),
+        (&["-H", "x-hold: yes"], "hold, waiting for the policy to let it go; its order in the queue is 1".into()),
         (&["-H", "x-fail: yes"], "The script failed: p.rhai:2:".into()),
     ] {
         let run = explain(&gateway, &[headers, &[&request]].concat()).await;
@@ -141,4 +141,77 @@ async fn it_tells_what_the_hook_and_the_tenants_limits_would_do() {
     assert_eq!(gateway.metric("shunter_tenant_limit_used", &[r#"tenant="a""#]).await, 1.0);
     let refused = explain(&gateway, &[&streamed_chat("hi").to_string()]).await;
     assert!(refused.stderr.contains("on_request would refuse it with 400 Bad Request: No streams."), "{refused:?}");
+}
+
+#[tokio::test]
+async fn it_says_which_target_a_hold_waits_for_and_what_left_the_others_out() {
+    let [a, b, c] = Engine::vllm().several().await;
+    let script = r#"fn pick(req, targets) {
+        targets = targets.prefer(targets.label("zone") == "x");
+        let best = targets.min_by(targets.weight);
+        if req.stream { hold(0.1 + 0.2) } else { targets.sticky(req.session, best) }
+    }"#;
+    let workers = |weight| {
+        [
+            a.entry(""),
+            b.entry("labels.zone = 'x', weight = 2"),
+            c.entry(&format!("labels.zone = 'x', weight = {weight}")),
+        ]
+    };
+    let gateway = Folder::new().file("p.rhai", script).start(&pool_of("main", "p.rhai", &workers(3))).await;
+    gateway.chat().header("x-session-id", "s").send().await.ok();
+    gateway.reconfigure(&pool_of("main", "p.rhai", &workers(1))).await;
+    let field = |explained: &Value, name: &str| {
+        Vec::from_iter((0..3).map(|at| explained["legs"][0]["targets"][at][name].clone()))
+    };
+
+    let held = explained(&gateway, &[&streamed_chat("hi").to_string()]).await;
+    let verdict = format!(
+        "hold, waiting for {} rank 0, which the policy finds best but too busy; its order in the queue is 0.3",
+        c.url
+    );
+    assert_eq!(
+        (&held["legs"][0]["verdict"], field(&held, "awaited")),
+        (&json!(verdict), vec![json!(false), json!(false), json!(true)])
+    );
+    let stuck = explained(&gateway, &[&chat("hi").to_string(), "-H", "x-session-id: s"]).await;
+    let reasons = [
+        json!("others meet the condition of `prefer`"),
+        Value::Null,
+        json!("`sticky` keeps this key where it last went"),
+    ];
+    assert_eq!(field(&stuck, "ruled_out"), reasons);
+    let shown = explain(&gateway, &[&with(chat("hi"), json!({"model": "x"})).to_string()]).await.stdout;
+    assert!(
+        shown.contains("1 left out: others meet") && shown.contains("no worker of pool main lists the model `x`"),
+        "{shown}"
+    );
+}
+
+#[tokio::test]
+async fn it_tries_another_policy_on_the_live_fleet_and_changes_nothing() {
+    let [a, b] = Engine::vllm().several().await;
+    let gateway = Gateway::scripted("fn pick(req, targets) { targets[0] }", &[&a, &b], "").await;
+    let _open = a.streaming(gateway.streamed_chat()).await;
+    // The command runs elsewhere, so the gateway has neither file.
+    let script = r#"import "lib/load" as load; fn pick(req, targets) { targets.min_by(load::of(targets)) }"#;
+    let module = r#"const SIGN = param("sign", 1); fn of(targets) { SIGN * targets.inflight }"#;
+    let desk = Folder::new().file("mine.rhai", script).file("lib/load.rhai", module).file("bad.rhai", "fn pick(");
+    let request = chat("hi").to_string();
+    let ask =
+        async |policy| desk.run(&["explain", &request, "--policy", policy, "--admin", &gateway.admin_address]).await;
+    for (policy, goes_to) in [("mine.rhai", &b), ("mine.rhai:sign=-1", &a), ("least_loaded", &b)] {
+        let said = ask(policy).await.stdout;
+        assert!(said.contains(&format!("would say: go to {} rank 0.", a.url)), "{said}");
+        assert!(said.contains(&format!("verdict: go to {} rank 0", goes_to.url)), "{policy}: {said}");
+    }
+    assert!(ask("bad.rhai").await.stderr.contains("bad.rhai:1:"));
+    let on_disk = json!({"request": request, "policy": "policy.rhai", "params": {}, "files": {}});
+    gateway
+        .admin("POST", "/explain/policy")
+        .body(on_disk.to_string())
+        .send()
+        .await
+        .refused(400, "no such file was sent");
+    assert_eq!((gateway.chat().send().await.ok().engine(), b.count()), (a.url.clone(), 0));
 }

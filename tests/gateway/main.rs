@@ -6,6 +6,7 @@ mod access;
 mod agents;
 #[cfg(feature = "kv-events")]
 mod cache_events;
+mod candidate;
 mod chaos;
 mod discovery;
 mod edge;
@@ -49,4 +50,5 @@ mod tls;
 mod trainers;
 mod usage;
 mod versions;
+mod why;
 mod workbench;

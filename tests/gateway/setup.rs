@@ -109,3 +109,29 @@ async fn a_misplaced_key_is_not_quoted() {
         assert!(run.stderr.starts_with("c.toml:1:") && !run.stderr.contains("hunter2"), "{run:?}");
     }
 }
+
+#[tokio::test]
+async fn check_warns_of_what_would_go_wrong_only_in_service() {
+    let pick = |condition: &str| {
+        format!(
+            "const MOST = param(\"most\", 9);\nfn pick(req, targets) {{ {condition} {{ targets.next() }} else {{ targets[0] }} }}"
+        )
+    };
+    for (condition, words) in [
+        ("if req.tokens + req.max_tokens > 100", Some("give a default with `??`")),
+        ("if req.header(\"x\").len() > 1", Some("give a default with `??`")),
+        ("if req.header(\"x\") > 100", Some("compares text with a number")),
+        ("let n = req.header(\"x\") ?? \"0\"; if req.stream && MOST <= n", Some("compares text with a number")),
+        ("if req.tokens == req.session", Some("compares text with a number")),
+        ("if req.tokens + (req.max_tokens ?? 0) > MOST", None),
+        ("let n = req.header(\"x\") ?? \"0\"; n = parse_int(n); if n > 100", None),
+    ] {
+        let run = Folder::new().file("p.rhai", pick(condition)).run(&["check", "p.rhai"]).await;
+        let is_right =
+            words.map_or(run.stderr.is_empty(), |words| run.stderr.contains(words) && run.stderr.contains("p.rhai:2:"));
+        assert!(run.code == Some(0) && is_right, "{condition}: {run:?}");
+    }
+    let config = "[pools.a]\nregistration = true\npolicy = 'fair_share'\nparams.shares.reserch = 2\n[tenants.research]\nkeys = 'k'";
+    let run = Folder::new().file("c.toml", config).run(&["check", "c.toml"]).await;
+    assert!(run.stderr.contains("`reserch`, which is no tenant; did you mean `research`?"), "{run:?}");
+}

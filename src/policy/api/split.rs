@@ -31,7 +31,10 @@ fn split(targets: &mut Targets, mask: Mask, share: f64) -> Targets {
     }
     let side = if share <= 0.0 || share >= 1.0 { share >= 1.0 } else { side(context, &mask, share) };
     context.note_trait(side);
-    targets.prefer(|position| mask.values[position] == side)
+    targets.narrowed(
+        "`split` puts this conversation on the other side",
+        targets.prefer(|position| mask.values[position] == side),
+    )
 }
 
 fn side(context: &PickContext, mask: &Mask, share: f64) -> bool {

@@ -9,8 +9,11 @@ use super::types::{Chosen, Column, Mask, Targets, Text, Texts, member};
 use crate::fleet::Tiebreak;
 use crate::policy::context::PickContext;
 use crate::policy::facts::TARGET_FACTS;
-use crate::policy::verdict::Choice;
+use crate::policy::verdict::{Choice, Selection};
 use crate::request::mix;
+
+const NOT_DRAWN: &str = "`random` drew another";
+const STUCK: &str = "`sticky` keeps this key where it last went";
 
 impl Targets {
     pub fn all(context: &Arc<PickContext>) -> Self {
@@ -33,6 +36,27 @@ impl Targets {
     fn only(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
         let members = self.members.iter().copied().filter(|position| is_wanted(*position as usize)).collect();
         Self { context: self.context.clone(), members }
+    }
+
+    /// Gives `kept` back, and notes for `explain` why the other members were left out.
+    pub fn narrowed(&self, reason: &'static str, kept: Self) -> Self {
+        self.note(reason, || kept.members.clone());
+        kept
+    }
+
+    fn singled_out(&self, reason: &'static str, chosen: Chosen) -> Chosen {
+        self.note(reason, || [chosen.position].into());
+        chosen
+    }
+
+    fn note(&self, reason: &'static str, kept: impl FnOnce() -> Arc<[u32]>) {
+        if self.context.conditions.is_explained {
+            self.context.effects.lock().selections.push(Selection {
+                reason,
+                before: self.members.clone(),
+                after: kept(),
+            });
+        }
     }
 
     fn choose_by(&self, column: Column, sign: f64) -> Fallible<Chosen> {
@@ -141,31 +165,51 @@ fn register_selection(api: &mut Module) {
         .set_into_module(api, |targets: &mut Targets| targets.members.is_empty());
     function("index$get$(targets: Targets, index: int) -> Target", "One of them, in the config's order.")
         .set_into_module(api, |targets: &mut Targets, index: INT| targets.nth(index));
-    function("only(targets: Targets, mask: Mask) -> Targets", "Those for which the mask holds.")
-        .set_into_module(api, |targets: &mut Targets, mask: Mask| targets.only(|position| mask.values[position]));
+    function("only(targets: Targets, mask: Mask) -> Targets", "Those for which the mask holds.").set_into_module(
+        api,
+        |targets: &mut Targets, mask: Mask| {
+            targets.narrowed("it fails the condition of `only`", targets.only(|position| mask.values[position]))
+        },
+    );
     function("prefer(targets: Targets, mask: Mask) -> Targets", "Those for which the mask holds, or all if none.")
-        .set_into_module(api, |targets: &mut Targets, mask: Mask| targets.prefer(|position| mask.values[position]));
+        .set_into_module(api, |targets: &mut Targets, mask: Mask| {
+            targets.narrowed("others meet the condition of `prefer`", targets.prefer(|position| mask.values[position]))
+        });
     function("sample(targets: Targets, count: int) -> Targets", "That many of them, at random.")
-        .set_into_module(api, |targets: &mut Targets, count: INT| targets.sample(count));
+        .set_into_module(api, |targets: &mut Targets, count: INT| {
+            targets.narrowed("`sample` did not draw it", targets.sample(count))
+        });
     function("min_by(targets: Targets, column: Column) -> Target", "The lowest. Equals take turns.")
         .set_into_module(api, |targets: &mut Targets, column: Column| targets.choose_by(column, 1.0));
     function("max_by(targets: Targets, column: Column) -> Target", "The highest. Equals take turns.")
         .set_into_module(api, |targets: &mut Targets, column: Column| targets.choose_by(column, -1.0));
-    function("next(targets: Targets) -> Target", "The one whose turn it is: round robin.")
-        .set_into_module(api, |targets: &mut Targets| targets.lowest(|_| 0.0, Tiebreak::Rotate).ok_or_else(no_target));
-    function("random(targets: Targets) -> Target", "Any one, at random.")
-        .set_into_module(api, |targets: &mut Targets| {
-            targets.nth(fastrand::i64(0..targets.members.len().max(1) as INT))
-        });
+    function("next(targets: Targets) -> Target", "The one whose turn it is: round robin.").set_into_module(
+        api,
+        |targets: &mut Targets| -> Fallible<Chosen> {
+            let chosen = targets.lowest(|_| 0.0, Tiebreak::Rotate).ok_or_else(no_target)?;
+            Ok(targets.singled_out("it is another's turn under `next`", chosen))
+        },
+    );
+    function("random(targets: Targets) -> Target", "Any one, at random.").set_into_module(
+        api,
+        |targets: &mut Targets| {
+            let drawn = targets.nth(fastrand::i64(0..targets.members.len().max(1) as INT));
+            drawn.map(|chosen| targets.singled_out(NOT_DRAWN, chosen))
+        },
+    );
     function("random(targets: Targets, weights: Column) -> Target", "Any one, with chances in proportion to weights.")
-        .set_into_module(api, |targets: &mut Targets, weights: Column| targets.weighted(&weights));
+        .set_into_module(api, |targets: &mut Targets, weights: Column| {
+            targets.weighted(&weights).map(|chosen| targets.singled_out(NOT_DRAWN, chosen))
+        });
     function("by_hash(targets: Targets, key: ?) -> Target", "The same one for the same key, on every gateway.")
-        .set_into_module(api, |targets: &mut Targets, key: Dynamic| targets.by_hash(&key));
+        .set_into_module(api, |targets: &mut Targets, key: Dynamic| {
+            targets.by_hash(&key).map(|chosen| targets.singled_out("`by_hash` gives this key to another", chosen))
+        });
     let doc = "The one that last served this key, if it is among them, or else `otherwise`.";
     function("sticky(targets: Targets, key: ?, otherwise: Target) -> Target", doc).set_into_module(
         api,
         |targets: &mut Targets, key: Dynamic, otherwise: Chosen| {
-            targets.bound_to(&key).map_or(otherwise, |position| targets.chosen(position))
+            targets.bound_to(&key).map_or(otherwise, |position| targets.singled_out(STUCK, targets.chosen(position)))
         },
     );
     let doc = "Only the one that last served this key, if it is among them, or else all.";
@@ -174,7 +218,7 @@ fn register_selection(api: &mut Module) {
         |targets: &mut Targets, key: Dynamic| {
             let bound = targets.bound_to(&key);
             targets.context.note_trait(bound);
-            targets.prefer(|position| Some(position as u32) == bound)
+            targets.narrowed(STUCK, targets.prefer(|position| Some(position as u32) == bound))
         },
     );
     function("chance(probability: float) -> bool", "True with that probability.")

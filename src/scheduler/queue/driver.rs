@@ -10,7 +10,7 @@ use crate::error::Refusal;
 use crate::fleet::Facts;
 use crate::policy::{Conditions, RoutingRequest};
 use crate::scheduler::decide::{Deferred, Precedence};
-use crate::scheduler::decision::{Decision, Hold};
+use crate::scheduler::decision::{Decision, Hold, HoldCause};
 use crate::scheduler::pool::Pool;
 
 /// Room that comes free during a pass is left to the next, so that those already asked get it first. A waiter stands
@@ -164,17 +164,18 @@ impl Round {
                 state.deliver(id, Ok(placement));
             }
             Ok(Decision::Refuse(refusal)) => state.deliver(id, Err(refusal)),
-            Ok(Decision::Hold(Hold { class, order, flow_key, tentative_claim, ends_in, lacks_room })) => {
+            Ok(Decision::Hold(Hold { class, order, flow_key, tentative_claim, ends_in, cause })) => {
                 let hold = LastHold {
-                    awaited: tentative_claim.map(|claim| Awaited::new(&claim, &state.fleet, now)),
+                    awaited: tentative_claim.as_ref().map(|claim| Awaited::new(claim, &state.fleet, now)),
                     generation: self.generation,
-                    lacks_room,
+                    lacks_room: cause == HoldCause::Room,
                     ask_again_at: now + ends_in.unwrap_or_else(|| interval(now - routing.arrived, self.min_interval)),
                 };
                 self.note_hold(hold);
-                self.places.push(Place::new(class, routing.request.is_batch, order, id, flow_key));
+                self.places.push(Place::new(class, &routing, order, id, flow_key));
                 if let Some(waiter) = state.queue.line.lock().waiters.get_mut(&id) {
                     waiter.last_hold = Some(hold);
+                    waiter.log.note(cause, tentative_claim.as_ref().map(|claim| &claim.target), state.waiting(), now);
                 }
             }
             Err(Deferred) => {

@@ -1,7 +1,9 @@
 //! The ways into the queue and out of it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::hold_log::HoldLog;
 use super::line::{Deliver, Line, Tenant};
 use crate::clock::Seconds;
 use crate::policy::{Conditions, RoutingRequest};
@@ -13,6 +15,7 @@ pub struct Ticket {
     state: PoolState,
     id: u64,
     tenant: Tenant,
+    pub log: Arc<HoldLog>,
 }
 
 impl Drop for Ticket {
@@ -51,9 +54,10 @@ impl Pool {
         if let Some(tenant) = &tenant {
             self.state.fleet.tenants(|tenants| tenants.begin_wait(tenant, now));
         }
-        let id = self.state.edit_line(|line| line.push(routing, share, deliver, now));
+        let log = Arc::<HoldLog>::default();
+        let id = self.state.edit_line(|line| line.push(routing, share, deliver, log.clone(), now));
         self.state.fleet.signal_change();
-        Ticket { state: self.state.clone(), id, tenant }
+        Ticket { state: self.state.clone(), id, tenant, log }
     }
 }
 

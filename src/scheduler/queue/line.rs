@@ -10,15 +10,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
+use super::hold_log::HoldLog;
 use super::last_hold::LastHold;
 use crate::clock::Seconds;
 use crate::config::Limits;
-use crate::policy::RoutingRequest;
+use crate::policy::{RoutingRequest, Side};
 use crate::scheduler::decision::Outcome;
 
 /// Batch traffic that has waited this long gets a turn after so many of its tenant's other requests.
 const BATCH_PATIENCE: Seconds = 5.0;
 const TURNS_BEFORE_BATCH: u32 = 9;
+
+/// The side that leads a pass is drawn from this many of the oldest waiters.
+const SIDES_DRAWN_FROM: usize = 256;
 
 pub type Deliver = Box<dyn FnOnce(Outcome) + Send>;
 pub type Tenant = Option<Arc<str>>;
@@ -50,6 +54,8 @@ impl Queue {
 pub struct Place {
     pub class: i64,
     pub is_batch: bool,
+    /// Two policies' orders cannot be compared.
+    pub side: Option<Side>,
     order: i64,
     pub id: u64,
     pub lane: u64,
@@ -62,6 +68,7 @@ pub struct Waiter {
     /// The number of the pass that last came to it.
     pub asked_in: u64,
     pub last_hold: Option<LastHold>,
+    pub log: Arc<HoldLog>,
     /// The count of turns when it last stood back.
     deferred_at_turn: u64,
     since: Seconds,
@@ -100,8 +107,9 @@ pub struct Line {
 }
 
 impl Place {
-    pub fn new(class: f64, is_batch: bool, order: f64, id: u64, lane: u64) -> Self {
-        Self { class: sortable(class), is_batch, order: sortable(order), id, lane }
+    pub fn new(class: f64, routing: &RoutingRequest, order: f64, id: u64, lane: u64) -> Self {
+        let (is_batch, side) = (routing.request.is_batch, routing.side);
+        Self { class: sortable(class), is_batch, side, order: sortable(order), id, lane }
     }
 }
 
@@ -113,7 +121,14 @@ impl Waiter {
 
 impl Line {
     /// Gives the new waiter's id.
-    pub fn push(&mut self, routing: RoutingRequest, share: f64, deliver: Deliver, now: Seconds) -> u64 {
+    pub fn push(
+        &mut self,
+        routing: RoutingRequest,
+        share: f64,
+        deliver: Deliver,
+        log: Arc<HoldLog>,
+        now: Seconds,
+    ) -> u64 {
         self.last_id += 1;
         if !self.is_closed {
             let account = self.accounts.entry(routing.request.tenant.clone()).or_default();
@@ -132,6 +147,7 @@ impl Line {
                 deferred_at_turn: 0,
                 asked_in: 0,
                 last_hold: None,
+                log,
                 since: now,
                 place: None,
             };
@@ -200,6 +216,13 @@ impl Line {
     /// Whether several tenants are waiting, or batch traffic is.
     pub fn is_contested(&self) -> bool {
         self.has_batch() || self.fronts().nth(1).is_some()
+    }
+
+    /// The side of a waiter that `draw` picks, so that each side leads as often as its part of the queue.
+    pub fn leading_side(&self, draw: u64) -> Option<Side> {
+        let (_, any) = self.waiters.first_key_value()?;
+        any.routing.side?;
+        self.waiters.values().nth(draw as usize % self.waiters.len().min(SIDES_DRAWN_FROM))?.routing.side
     }
 
     pub fn has_batch(&self) -> bool {

@@ -9,6 +9,8 @@ use std::collections::{BinaryHeap, VecDeque};
 use super::line::{Line, Place, Tenant, sortable};
 use crate::clock::Seconds;
 use crate::fleet::Fleet;
+use crate::policy::Side;
+use crate::request::mix;
 
 /// Holds after which a pass gives up, shared out among the lanes, but at least `HOLDS_PER_LANE` for each that it asks.
 const HOLDS_PER_PASS: usize = 64;
@@ -20,9 +22,17 @@ const ROTATED_PER_PASS: usize = 16;
 /// A lane's next waiter, and how many of that lane have been held in this pass.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Front {
+    /// Its class, and whether it is of the side that does not lead this pass.
+    rank: (i64, bool),
     place: Place,
     holds: usize,
     tenant: Tenant,
+}
+
+impl Front {
+    fn new(place: Place, holds: usize, tenant: Tenant, leading_side: Option<Side>) -> Self {
+        Self { rank: (place.class, place.side != leading_side), place, holds, tenant }
+    }
 }
 
 /// Lanes that go by their orders alone: one tenant's, or everyone's.
@@ -61,6 +71,7 @@ pub struct Pass {
     /// Each group that may have more to ask, by the service that it has had.
     turns: BinaryHeap<Reverse<(i64, usize)>>,
     holds_per_lane: usize,
+    leading_side: Option<Side>,
     /// The group and the front that were asked last.
     asked: Option<(usize, Front)>,
     rotations_left: usize,
@@ -72,6 +83,7 @@ impl Pass {
     pub fn new(line: &Line, fleet: &Fleet, by_tenant: bool, number: u64, rotated_to: u64) -> Self {
         let mut groups = Vec::<Group>::new();
         let mut turns = BinaryHeap::new();
+        let leading_side = line.leading_side(mix(number));
         for (tenant, fronts) in line.fronts() {
             if by_tenant || groups.is_empty() {
                 turns.push(Reverse((served(fleet, tenant), groups.len())));
@@ -79,13 +91,23 @@ impl Pass {
             }
             let group = groups.last_mut().expect("a group");
             for place in fronts {
-                group.push(Front { place, holds: 0, tenant: tenant.clone() });
+                group.push(Front::new(place, 0, tenant.clone(), leading_side));
             }
         }
         let lanes: usize = groups.iter().map(|group| group.interactive.len() + group.batch.len()).sum();
         let holds_per_lane = (HOLDS_PER_PASS / lanes.max(1)).max(HOLDS_PER_LANE);
         let rotations_left = ROTATED_PER_PASS;
-        Self { number, rotated_to, groups, turns, holds_per_lane, asked: None, rotations_left, newcomers: None }
+        Self {
+            number,
+            rotated_to,
+            groups,
+            turns,
+            holds_per_lane,
+            leading_side,
+            asked: None,
+            rotations_left,
+            newcomers: None,
+        }
     }
 
     /// The next waiter to ask about. `was_held` is what became of the last.
@@ -101,7 +123,7 @@ impl Pass {
     }
 
     fn next_in_order(&mut self, line: &Line, fleet: &Fleet, was_held: bool, now: Seconds) -> Option<u64> {
-        if let Some((index, Front { place, holds, tenant })) = self.asked.take() {
+        if let Some((index, Front { place, holds, tenant, .. })) = self.asked.take() {
             let holds_per_group = (MAX_HOLDS / self.groups.len()).max(HOLDS_PER_LANE);
             let group = &mut self.groups[index];
             let holds = holds + usize::from(was_held);
@@ -110,7 +132,7 @@ impl Pass {
                 self.turns.push(Reverse((served(fleet, &tenant), index)));
             }
             if let Some(place) = line.behind(&tenant, place).filter(|_| holds < self.holds_per_lane) {
-                group.push(Front { place, holds, tenant });
+                group.push(Front::new(place, holds, tenant, self.leading_side));
             }
         }
         loop {

@@ -1,4 +1,4 @@
-//! A line of JSON for each request.
+//! The files that get a line of JSON for each request.
 
 use std::fs::File;
 use std::io::Write;
