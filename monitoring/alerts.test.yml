@@ -54,6 +54,16 @@ tests:
       - { series: 'shunter_waiting_for_room_requests{pool="bad"}', values: 4x14 0 4x5 }
       - { series: 'shunter_waiting_for_room_requests{pool="bursty"}', values: 0x16 30 30 0 0 }
 
+      - { series: 'shunter_fallbacks_total{pool="bad", cause="no_worker"}', values: 0+5x20 }
+      - { series: 'shunter_fallbacks_total{pool="blip", cause="no_worker"}', values: 0x16 9x3 }
+
+      - { series: 'shunter_tenant_limit{tenant="bad", limit="tokens_per_day"}', values: 100x20 }
+      - { series: 'shunter_tenant_limit_used{tenant="bad", limit="tokens_per_day"}', values: 95x20 }
+      - { series: 'shunter_tenant_limit{tenant="good", limit="tokens_per_day"}', values: 100x20 }
+      - { series: 'shunter_tenant_limit_used{tenant="good", limit="tokens_per_day"}', values: 50x20 }
+      - { series: 'shunter_tenant_limit{tenant="good", limit="tokens_per_minute"}', values: 10x20 }
+      - { series: 'shunter_tenant_limit_used{tenant="good", limit="tokens_per_minute"}', values: 10x20 }
+
       - { series: 'shunter_missing_transfers_total{pool="bad"}', values: 0+1x20 }
       - { series: 'shunter_missing_transfers_total{pool="good"}', values: 0x17 1x2 }
 
@@ -73,6 +83,8 @@ tests:
           - { value: 1, labels: '{alertname="ShunterSlowFirstToken", severity="warning", pool="bad"}' }
           - { value: 1, labels: '{alertname="ShunterQueueNotEmptying", severity="warning", pool="bad"}' }
           - { value: 1, labels: '{alertname="ShunterCachesFull", severity="warning", pool="bad"}' }
+          - { value: 1, labels: '{alertname="ShunterFallingBack", severity="warning", pool="bad"}' }
+          - { value: 1, labels: '{alertname="ShunterTenantNearDailyLimit", severity="warning", tenant="bad"}' }
           - { value: 1, labels: '{alertname="ShunterTransfersMissing", severity="warning", pool="bad"}' }
 
     alert_rule_test:

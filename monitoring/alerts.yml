@@ -86,6 +86,20 @@ groups:
         annotations:
           summary: "Sessions wait for room in the caches of pool {{ $labels.pool }}. It needs more workers."
 
+      - alert: ShunterFallingBack
+        expr: sum by (pool) (rate(shunter_fallbacks_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests keep leaving pool {{ $labels.pool }} for a fallback. See shunter status for the cause."
+
+      - alert: ShunterTenantNearDailyLimit
+        expr: max by (tenant) (shunter_tenant_limit_used{limit="tokens_per_day"} / shunter_tenant_limit) > 0.9
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} has used {{ $value | humanizePercentage }} of its tokens for the day."
+
       - alert: ShunterTransfersMissing
         expr: sum by (pool) (increase(shunter_missing_transfers_total[5m])) > 0
         for: 10m

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use prometheus::Histogram;
-use prometheus::core::Metric;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::drain::Drain;
+use super::history::{History, Point, Sample};
+use super::reading::Trend;
 use super::status::Status;
-use crate::clock::Seconds;
+use super::trouble::Trouble;
 use crate::config::Files;
 use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::error::Diagnostic;
-use crate::observe::{Summary, TargetName};
+use crate::observe::{SideFigures, Summary, TargetName};
 
 /// The lines shown on each side of a mistake.
 const CONTEXT: usize = 2;
@@ -20,63 +21,55 @@ const CONTEXT: usize = 2;
 #[derive(Serialize)]
 pub struct Live {
     status: Status,
+    troubles: Vec<Trouble>,
+    drains: Vec<Drain>,
+    past: Vec<Point>,
+    present: Point,
     /// By pool.
     activity: BTreeMap<String, Activity>,
     /// The numbered lines around the reload error.
     excerpt: Vec<(usize, String)>,
 }
 
-/// Counts run from the start, and the page takes their differences.
 #[derive(Serialize)]
 struct Activity {
     script: String,
-    ended: f64,
-    failed: f64,
-    first_token: Buckets,
-    duration: Buckets,
-    queue_wait: Buckets,
-    decisions: Vec<Value>,
+    /// One for each of the pool's targets, in their order.
+    trends: Vec<Trend>,
+    /// The streams that have gone on at another worker since the start.
+    resumes: u64,
+    latest: Vec<Value>,
+    slowest: Vec<Value>,
+    /// The policy's figures and its candidate's, if it has one.
+    sides: Option<[SideFigures; 2]>,
 }
 
-/// Each upper bound, with the count up to it.
-type Buckets = Vec<(Seconds, u64)>;
-
 impl Live {
-    pub fn of(gateway: &Gateway, snapshot: &Snapshot) -> Self {
-        let status = Status::of(gateway, snapshot);
+    pub fn of(gateway: &Gateway, snapshot: &Snapshot, history: &History) -> Self {
+        let past = history.points();
+        let sample = Sample::take(gateway, snapshot);
+        let status = history.status(gateway, snapshot, &sample);
+        let activity = |ServedPool { pool, metrics, .. }: &ServedPool| Activity {
+            script: pool.policy.text.clone(),
+            trends: history.trends(&sample, &pool.name),
+            resumes: metrics.resumes.get(),
+            latest: metrics.recent.list().iter().map(request).collect(),
+            slowest: metrics.recent.slowest().iter().map(request).collect(),
+            sides: metrics.sides(),
+        };
         Self {
-            activity: snapshot.pools.iter().map(|pool| (pool.pool.name.to_string(), Activity::of(pool))).collect(),
+            troubles: Trouble::all(&status),
+            drains: Drain::all(&status),
+            past,
+            present: history.point(&sample),
+            activity: snapshot.pools.iter().map(|served| (served.pool.name.to_string(), activity(served))).collect(),
             excerpt: status.reloads.error.as_ref().and_then(excerpt).unwrap_or_default(),
             status,
         }
     }
 }
 
-impl Activity {
-    fn of(ServedPool { pool, metrics, .. }: &ServedPool) -> Self {
-        let (mut ended, mut failed) = (0.0, 0.0);
-        for ((_, status), count) in metrics.ledger.rows(|_| true).iter().flat_map(|(_, row)| &row.requests) {
-            ended += *count as f64;
-            failed += if status.is_server_error() { *count as f64 } else { 0.0 };
-        }
-        Self {
-            script: pool.policy.text.clone(),
-            ended,
-            failed,
-            first_token: buckets(&metrics.first_token),
-            duration: buckets(&metrics.duration),
-            queue_wait: buckets(&metrics.queue_wait),
-            decisions: metrics.recent.list().iter().map(decision).collect(),
-        }
-    }
-}
-
-fn buckets(histogram: &Histogram) -> Buckets {
-    let metric = histogram.metric();
-    metric.get_histogram().get_bucket().iter().map(|bucket| (bucket.upper_bound(), bucket.cumulative_count())).collect()
-}
-
-fn decision(summary: &Summary) -> Value {
+fn request(summary: &Summary) -> Value {
     let leg = |target: &TargetName| json!({"url": target.url, "rank": target.rank});
     json!({
         "id": String::from_utf8_lossy(&summary.id),
@@ -84,6 +77,8 @@ fn decision(summary: &Summary) -> Value {
         "tenant": summary.tenant,
         "legs": Vec::from_iter(summary.prefill.iter().chain(&summary.target).map(leg)),
         "attempts": summary.attempts,
+        "resumes": summary.resumes,
+        "fallback": summary.fallback,
         "tokens": summary.estimated_tokens,
         "predicted_cached_tokens": summary.predicted_cached_tokens,
         "at": summary.started + summary.duration,

@@ -1,13 +1,17 @@
 //! The admin listener: metrics, status, explanations and the live page.
 
+pub mod drain;
 pub mod explain;
 pub mod guard;
+mod history;
 mod live;
 mod metrics;
 mod page;
+mod reading;
 pub mod status;
 pub mod story;
 pub mod trainer;
+pub mod trouble;
 mod workers;
 
 use std::sync::Arc;
@@ -23,8 +27,8 @@ use pingora::server::ShutdownWatch;
 use serde::Serialize;
 
 use self::explain::explain;
+use self::history::{History, Sample};
 use self::live::Live;
-use self::status::Status;
 use self::trainer::Caller;
 use crate::control::{Gateway, is_trainer_route};
 use crate::error::Refusal;
@@ -32,6 +36,7 @@ use crate::pipeline::check_size;
 
 pub struct Admin {
     gateway: Arc<Gateway>,
+    history: Arc<History>,
 }
 
 /// Gives each exchange as long as a client's upload. Pingora's own limits start anew with each byte.
@@ -42,11 +47,12 @@ type Content = (&'static str, Vec<u8>);
 
 impl Admin {
     pub fn timed(gateway: &Arc<Gateway>) -> Timed {
-        Timed(Self { gateway: gateway.clone() }.into())
+        Timed(Self { gateway: gateway.clone(), history: History::start(gateway) }.into())
     }
 
     async fn answer(&self, session: &mut ServerSession) -> Result<(StatusCode, Content), Refusal> {
         let (gateway, snapshot) = (self.gateway.clone(), self.gateway.snapshot.load_full());
+        let history = self.history.clone();
         let head = session.req_header();
         if let Some(file) = page::file(head.uri.path()).filter(|_| head.method == Method::GET) {
             return Ok((StatusCode::OK, file));
@@ -56,8 +62,10 @@ impl Admin {
             (&Method::GET, "/metrics") => {
                 aside(move || Ok((prometheus::TEXT_FORMAT, metrics::render(&gateway, &snapshot)))).await
             }
-            (&Method::GET, "/status") => aside(move || Ok(json(&Status::of(&gateway, &snapshot)))).await,
-            (&Method::GET, "/live") => aside(move || Ok(json(&Live::of(&gateway, &snapshot)))).await,
+            (&Method::GET, "/status") => {
+                aside(move || Ok(json(&history.status(&gateway, &snapshot, &Sample::take(&gateway, &snapshot))))).await
+            }
+            (&Method::GET, "/live") => aside(move || Ok(json(&Live::of(&gateway, &snapshot, &history)))).await,
             (&Method::GET, path) if let Some(id) = path.strip_prefix("/requests/") => {
                 let id = id.to_owned();
                 aside(move || Ok(json(&story::find(&gateway, &snapshot, &id)?))).await

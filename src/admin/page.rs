@@ -16,8 +16,8 @@ const FILES: &[(&str, &str, &str)] = &files! {
     "text/html": "index.html";
     "text/css": "style.css";
     "image/svg+xml": "icon.svg";
-    "text/javascript": "main.js", "api.js", "charts.js", "decisions.js", "dom.js", "explain.js", "format.js",
-        "history.js", "script.js", "targets.js";
+    "text/javascript": "main.js", "api.js", "charts.js", "dom.js", "explain.js", "feed.js", "format.js", "health.js",
+        "models.js", "pools.js", "requests.js", "script.js", "sides.js", "story.js", "targets.js", "tenants.js";
 };
 
 pub fn file(path: &str) -> Option<(&'static str, Vec<u8>)> {

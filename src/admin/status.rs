@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
+use super::reading::Outcomes;
 use crate::clock::{self, Seconds};
 use crate::config::Config;
 use crate::control::{Destination, Gateway, Offers, Reloads, ServedPool, Snapshot, TenantStatus};
@@ -33,6 +34,9 @@ pub struct Status {
     /// A sentence for each name that the config lists and no worker serves.
     #[serde(default)]
     pub unserved: Vec<String>,
+    /// What has become of the requests that reached no pool, such as those over a tenant's limit.
+    #[serde(default)]
+    pub unrouted_last_minute: Outcomes,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,9 +60,13 @@ pub struct DestinationStatus {
 pub struct PoolStatus {
     pub name: String,
     pub ready: bool,
+    /// Whether it has `wait_for_worker`, so that it may be meant to have none for now.
+    #[serde(default)]
+    pub waits_for_worker: bool,
     pub models: Vec<String>,
     pub policy: String,
     pub script_errors: u64,
+    /// The last since the scripts were loaded.
     pub last_script_error: Option<Diagnostic>,
     pub queued: usize,
     /// Those of the queued for whose sessions no cache has room.
@@ -70,6 +78,8 @@ pub struct PoolStatus {
     /// Targets whose cache events are coming in.
     pub cache_event_ranks: usize,
     pub discovery_errors: Vec<String>,
+    #[serde(default)]
+    pub last_minute: Outcomes,
     pub targets: Vec<TargetStatus>,
 }
 
@@ -91,7 +101,7 @@ pub struct TargetStatus {
     /// Whether its state would be `up` if it were not set to drain.
     #[serde(skip)]
     pub is_up: bool,
-    /// Why it is down.
+    /// Why it is down or ejected.
     pub cause: Option<String>,
     /// Requests from this gateway.
     pub inflight: u32,
@@ -127,7 +137,12 @@ impl State {
     }
 }
 
+pub fn has_limits(tenant: &TenantStatus) -> bool {
+    tenant.max_concurrent.is_some() || !tenant.limits.is_empty()
+}
+
 impl Status {
+    /// The figures of the last minute are left empty, for `History` to fill.
     pub fn of(gateway: &Gateway, snapshot: &Snapshot) -> Self {
         let now = clock::now();
         let config = &snapshot.settings.config;
@@ -143,7 +158,19 @@ impl Status {
             models: config.models.keys().filter_map(|name| ModelStatus::of(name, snapshot)).collect(),
             tenants: gateway.tenants(),
             unserved: Offers::of(snapshot).unserved(config),
+            unrouted_last_minute: Outcomes::default(),
         }
+    }
+
+    /// Whether the replicas' store is out of reach.
+    pub fn is_cut_off(&self) -> bool {
+        self.pools.iter().any(|pool| pool.gateways == Some(0))
+    }
+
+    /// How many of a tenant's requests got 429 in the last minute.
+    pub fn limited_last_minute(&self, tenant: &str) -> u64 {
+        let outcomes = self.pools.iter().map(|pool| &pool.last_minute).chain([&self.unrouted_last_minute]);
+        outcomes.filter_map(|outcomes| outcomes.limited_tenants.get(tenant)).sum()
     }
 }
 
@@ -178,6 +205,7 @@ impl PoolStatus {
         Self {
             name: pool.name.to_string(),
             ready: pool.can_serve(),
+            waits_for_worker: config.pools[&*pool.name].wait_for_worker.is_some(),
             models: models.keys().cloned().collect(),
             policy: pool.policy.name.clone(),
             script_errors: errors.count.load(Ordering::Relaxed),
@@ -188,6 +216,7 @@ impl PoolStatus {
             cache_event_ranks: fleet.live_feeds.load(Ordering::Relaxed),
             gateways,
             discovery_errors: discovery_errors.clone(),
+            last_minute: Outcomes::default(),
             targets: pool
                 .targets
                 .iter()
@@ -234,7 +263,7 @@ impl TargetStatus {
             labels: worker.config.labels.clone(),
             state,
             is_up,
-            cause,
+            cause: cause.or(load.ejection.map(|ejection| ejection.to_string())),
             inflight: load.own,
             outside: outside + f64::from(load.mirrored),
             unfetched,

@@ -1,14 +1,15 @@
-use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use serde_json::value::RawValue;
 
 use super::remote::{Address, Remote};
 use super::terminal::{inert, print, table};
-use crate::admin::status::{DestinationStatus, ModelStatus, PoolStatus, State, Status, TargetStatus};
+use crate::admin::drain::Drain;
+use crate::admin::status::{DestinationStatus, ModelStatus, PoolStatus, State, Status, TargetStatus, has_limits};
+use crate::admin::trouble::{Severity, Trouble};
 use crate::config::WorkerUrl;
 use crate::error::suggestion;
 
@@ -63,10 +64,12 @@ fn wait_until_drained(remote: &Remote, url: &str, timeout: Duration) -> Result<(
     let mut last_progress = String::new();
     loop {
         let status: Status = remote.ask("GET", "/status", &[])?;
-        let urls = || targets(&status).map(|target| target.url.as_str());
-        ensure!(urls().any(|known| known == url), "no pool has the worker {url}{}", inert(&suggestion(url, urls())));
-        let (is_drained, progress) = drain_progress(&status, url);
-        if is_drained {
+        let Some(Drain { is_safe, statement, .. }) = Drain::of(&status, url) else {
+            let urls = status.pools.iter().flat_map(|pool| &pool.targets).map(|target| target.url.as_str());
+            bail!("no pool has the worker {url}{}", inert(&suggestion(url, urls)));
+        };
+        let progress = inert(&statement);
+        if is_safe {
             return print(&progress).map(drop);
         }
         if started.elapsed() >= timeout {
@@ -80,53 +83,31 @@ fn wait_until_drained(remote: &Remote, url: &str, timeout: Duration) -> Result<(
     }
 }
 
-/// Whether every rank of a worker is drained, in every pool that has it, and a sentence that says how far it is.
-fn drain_progress(status: &Status, url: &str) -> (bool, String) {
-    let ranks = || targets(status).filter(|target| target.url == url);
-    let is_drained = ranks().all(|target| target.state == State::Drained);
-    let state = if is_drained {
-        "drained, and safe to stop".into()
-    } else if ranks().all(|target| target.state.drains()) {
-        let (ours, outside): (u32, f64) = (ranks().map(|t| t.inflight).sum(), ranks().map(|t| t.outside).sum());
-        let unfetched = match ranks().map(|target| target.unfetched).sum::<u32>() {
-            0 => String::new(),
-            count => format!(", {count} whose cache decode may still fetch"),
-        };
-        let unheard = if is_cut_off(status) { "; the replicas' store is out of reach" } else { "" };
-        format!("draining: {ours} open from this gateway, {outside:.0} from elsewhere{unfetched}{unheard}")
-    } else {
-        let refused = status.reloads.error.as_ref().map(|error| format!("; the last reload was refused: {error}"));
-        format!("still taking requests, without `drain = true`{}", refused.unwrap_or_default())
-    };
-    (is_drained, inert(&format!("{url} is {state}")))
-}
-
-fn targets(status: &Status) -> impl Iterator<Item = &TargetStatus> {
-    status.pools.iter().flat_map(|pool| &pool.targets)
-}
-
-fn is_cut_off(status: &Status) -> bool {
-    status.pools.iter().any(|pool| pool.gateways == Some(0))
-}
-
 fn describe(status: &Status) -> String {
     let Status { version, open_requests, reloads, .. } = status;
+    let mut lines = Vec::from_iter(Trouble::all(status).iter().map(describe_trouble));
+    if lines.is_empty() {
+        lines.push("All is well.".into());
+    }
+    let drains = Drain::all(status);
+    lines.extend(drains.iter().map(|drain| drain.statement.clone()));
     let uptime = humantime::format_duration(Duration::from_secs(status.uptime_seconds as u64));
-    let mut lines = vec![format!(
-        "shunter {version}, up {uptime}; open requests: {open_requests}; reloads: {} applied, {} refused",
+    lines.push(format!(
+        "\nshunter {version}, up {uptime}; open requests: {open_requests}; reloads: {} applied, {} refused",
         reloads.succeeded, reloads.failed
-    )];
-    lines.extend(reloads.error.iter().map(|error| format!("The files on disk are not in force: {error}")));
-    lines.extend(status.needs_restart.then(|| "[server] has changed, which takes a restart.".into()));
-    lines.extend(is_cut_off(status).then(|| "The replicas' store is out of reach.".into()));
-    lines.extend(status.stopping.then(|| "It is stopping, once its open requests have ended.".into()));
-    let draining: BTreeSet<_> = targets(status).filter(|t| t.state.drains()).map(|target| &target.url).collect();
-    lines.extend(draining.iter().map(|url| drain_progress(status, url).1));
-    lines.extend(status.unserved.iter().map(|sentence| format!("Warning: {sentence}")));
+    ));
     lines.extend(status.models.iter().map(describe_model));
-    lines.extend(status.tenants.iter().filter(|tenant| !tenant.limits.is_empty()).map(ToString::to_string));
-    lines.extend(status.pools.iter().map(describe_pool));
+    lines.extend(status.tenants.iter().filter(|tenant| has_limits(tenant)).map(ToString::to_string));
+    lines.extend(status.pools.iter().map(|pool| describe_pool(pool, &drains)));
     lines.join("\n")
+}
+
+fn describe_trouble(Trouble { severity, title, cause, .. }: &Trouble) -> String {
+    let label = match severity {
+        Severity::Critical => "CRITICAL",
+        Severity::Warning => "WARNING",
+    };
+    format!("{label}: {title} {cause}")
 }
 
 fn describe_model(ModelStatus { name, routes, fallbacks }: &ModelStatus) -> String {
@@ -138,27 +119,21 @@ fn describe_model(ModelStatus { name, routes, fallbacks }: &ModelStatus) -> Stri
     format!("model {name}: {}{fallbacks}", routes.join(", "))
 }
 
-fn describe_pool(pool: &PoolStatus) -> String {
-    let PoolStatus { name, policy, queued, script_errors, .. } = pool;
-    let (ready, models) = (if pool.ready { "ready" } else { "NOT READY" }, pool.models.join(", "));
-    let models = if models.is_empty() { "none known" } else { &models };
-    let failures =
-        pool.last_script_error.as_ref().map(|last| format!("Script errors: {script_errors}; last: {last}\n"));
-    let crowded = match pool.waiting_for_room {
-        0 => String::new(),
-        count => format!("The caches are full; waiting for room: {count}. More workers would let them in.\n"),
-    };
-    let unfound: String = pool.discovery_errors.iter().map(|error| format!("Discovery: {error}\n")).collect();
-    let shortfalls: BTreeSet<_> = pool.targets.iter().flat_map(|target| &target.shortfalls).collect();
-    let shortfalls: String = shortfalls.iter().map(|shortfall| format!("Version: {shortfall}\n")).collect();
+fn describe_pool(pool: &PoolStatus, drains: &[Drain]) -> String {
+    let PoolStatus { name, policy, queued, .. } = pool;
+    let ready = if pool.ready { "ready" } else { "NOT READY" };
+    let models = if pool.models.is_empty() { "none known".into() } else { pool.models.join(", ") };
+    let rows = pool.targets.iter().map(|target| row(target, drains));
     format!(
-        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{crowded}{unfound}{shortfalls}{}{}",
-        failures.unwrap_or_default(),
-        table(&COLUMNS, 3..12, pool.targets.iter().map(row))
+        "\npool {name}: {ready}; policy: {policy}; held: {queued}; models: {models}\n{}",
+        table(&COLUMNS, 3..12, rows)
     )
 }
 
-fn row(target: &TargetStatus) -> Vec<String> {
+fn row(target: &TargetStatus, drains: &[Drain]) -> Vec<String> {
+    // An idle rank must not make a busy worker look safe to stop.
+    let is_busy = target.state == State::Drained && drains.iter().any(|it| it.url == target.url && !it.is_safe);
+    let state = if is_busy { State::Draining } else { target.state };
     let totals = &target.totals;
     let percent = |part: u64, whole: u64| (100.0 * part as f64 / whole as f64).round();
     let hits = match (totals.reported_tokens, totals.predicted_cached_tokens) {
@@ -171,7 +146,7 @@ fn row(target: &TargetStatus) -> Vec<String> {
     vec![
         target.url.clone(),
         target.role.clone(),
-        format!("{:?}", target.state).to_lowercase(),
+        format!("{state:?}").to_lowercase(),
         target.rank.to_string(),
         target.inflight.to_string(),
         format!("{:.0}", target.outside),

@@ -77,6 +77,10 @@ impl Publisher {
             reloads.failed += 1;
             return log::error!("reload refused; the last good version stays in force: {error}");
         }
+        // An error of the former scripts says nothing about these.
+        for served in &self.gateway.snapshot.load().pools {
+            served.pool.state.script_errors.last.lock().take();
+        }
         reloads.succeeded += 1;
         log::info!("reloaded");
         if self.settings.needs_restart {

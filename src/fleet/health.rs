@@ -1,6 +1,9 @@
 //! Ejects a target when requests keep failing on it, whatever its worker's health check says, then lets it back a few
 //! requests at a time.
 
+use std::fmt;
+use std::sync::Arc;
+
 use crate::clock::Seconds;
 use crate::config;
 
@@ -20,11 +23,32 @@ pub enum OutlierState {
     Ejected,
 }
 
+/// Why a target is ejected.
+#[derive(Clone)]
+pub enum Ejection {
+    /// Requests have failed on it, the last in this way.
+    Failures(Arc<str>),
+    Stall,
+    /// It has answered 429, and another target had room.
+    Pause,
+}
+
+impl fmt::Display for Ejection {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Failures(last) => write!(f, "requests failed on it (the last: {})", last.trim_end_matches('.')),
+            Self::Stall => f.write_str("it went silent while it owed answers"),
+            Self::Pause => f.write_str("it answered 429, and so gets a pause"),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Health {
     failures: u32,
     relapses: u32,
     ejected_until: Seconds,
+    last_ejection: Option<Ejection>,
     allowance: Option<u32>,
     /// Client errors since its last answer, as of `refused_at`.
     refusals: f64,
@@ -40,6 +64,11 @@ impl Health {
         }
     }
 
+    /// Why it is ejected, if it is.
+    pub fn ejection(&self, now: Seconds) -> Option<Ejection> {
+        self.last_ejection.as_ref().filter(|_| self.outlier_state(now, 0) == OutlierState::Ejected).cloned()
+    }
+
     /// Load that is imputed to a target which refuses everything at once, and would otherwise look idle.
     pub fn penalty(&self, now: Seconds) -> f64 {
         if self.refusals <= FREE_REFUSALS { 0.0 } else { (self.refusals_at(now) - FREE_REFUSALS).max(0.0) }
@@ -51,7 +80,14 @@ impl Health {
     }
 
     pub fn rest(&mut self, until: Seconds) {
-        self.ejected_until = self.ejected_until.max(until);
+        self.set_aside(until, Ejection::Pause);
+    }
+
+    fn set_aside(&mut self, until: Seconds, cause: Ejection) {
+        if until > self.ejected_until {
+            self.ejected_until = until;
+            self.last_ejection = Some(cause);
+        }
         self.allowance = Some(1);
     }
 
@@ -68,17 +104,17 @@ impl Health {
     }
 
     /// Counts a failure, and gives the state that it puts the target in, if that is new.
-    pub fn failed(&mut self, now: Seconds, rules: &config::Health) -> Option<OutlierState> {
+    pub fn failed(&mut self, now: Seconds, rules: &config::Health, detail: &str) -> Option<OutlierState> {
         self.failures = self.failures.saturating_add(1);
         let is_due = self.allowance.is_some() || self.failures >= rules.eject_after.get();
-        if is_due { self.eject(now, rules) } else { None }
+        if is_due { self.eject(now, rules, Ejection::Failures(detail.into())) } else { None }
     }
 
-    pub fn eject(&mut self, now: Seconds, rules: &config::Health) -> Option<OutlierState> {
+    pub fn eject(&mut self, now: Seconds, rules: &config::Health, cause: Ejection) -> Option<OutlierState> {
         if self.outlier_state(now, 0) == OutlierState::Ejected {
             return None;
         }
-        self.rest(now + rules.eject_for.as_seconds() * f64::from(1 << self.relapses));
+        self.set_aside(now + rules.eject_for.as_seconds() * f64::from(1 << self.relapses), cause);
         self.relapses = MAX_DOUBLINGS.min(self.relapses + 1);
         Some(OutlierState::Ejected)
     }

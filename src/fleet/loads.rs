@@ -1,5 +1,6 @@
 //! The loads of one pool, by slot, and what they have in common.
 
+use super::health::Ejection;
 use super::liveness::Slowest;
 use super::load::{Facts, Load};
 use super::pace::PoolPace;
@@ -62,7 +63,7 @@ impl Loads {
         let reports_progress = load.reported.reading.progress.is_some();
         if load.id == target.id && load.watchdog.finds_stall(&self.slowest, reports_progress, now) {
             load.totals.failures += 1;
-            if load.health.eject(now, &self.rules).is_some() {
+            if load.health.eject(now, &self.rules, Ejection::Stall).is_some() {
                 load.totals.ejections += 1;
                 log::warn!("{} rank {} has stalled, and is set aside for now", target.worker.url(), target.rank());
             }

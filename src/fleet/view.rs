@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::health::OutlierState;
+use super::health::{Ejection, OutlierState};
 use super::liveness::Liveness;
 use super::load::{Facts, Totals};
 use super::reported::{Mark, Reading, Reported};
@@ -29,6 +29,7 @@ pub struct TargetLoad {
     pub live_share: f64,
     pub prefill_rate: f64,
     pub outlier_state: OutlierState,
+    pub ejection: Option<Ejection>,
     pub totals: Totals,
 }
 
@@ -57,6 +58,7 @@ impl Fleet {
             live_share: facts.live_tokens() / (load.kv_tokens * loads.sessions.capacity.limit().unwrap_or(1.0)),
             prefill_rate: facts.prefill_rate(),
             outlier_state: facts.outlier_state(),
+            ejection: load.health.ejection(now),
             totals: load.totals,
         }
     }
@@ -212,10 +214,10 @@ impl Fleet {
     }
 
     /// Counts a failure against a target. True if that ejects it.
-    pub fn record_failure(&self, target: &Target, now: Seconds, rules: &config::Health) -> bool {
+    pub fn record_failure(&self, target: &Target, now: Seconds, rules: &config::Health, detail: &str) -> bool {
         let mut loads = self.loads.lock();
         let Some(load) = loads.of(target) else { return false };
-        let is_ejected = load.health.failed(now, rules).is_some();
+        let is_ejected = load.health.failed(now, rules, detail).is_some();
         load.totals.failures += 1;
         load.totals.ejections += u64::from(is_ejected);
         is_ejected

@@ -199,7 +199,7 @@ fn worker_failed(detail: impl std::fmt::Display) -> Refusal {
 pub fn record_failure(fleet: &Fleet, target: &Target, rules: &Health, detail: &str) {
     let (url, rank) = (target.worker.url(), target.rank());
     throttled!(warn, "{url} rank {rank} failed a request: {detail}");
-    if fleet.record_failure(target, clock::now(), rules) {
+    if fleet.record_failure(target, clock::now(), rules, detail) {
         log::warn!("{url} rank {rank} is set aside for now");
     }
 }

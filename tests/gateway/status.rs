@@ -78,7 +78,7 @@ async fn full_caches_are_shown_with_those_who_wait_for_room() {
             let cells =
                 |start| shown.lines().find(|line| line.trim_start().starts_with(start)).unwrap().split_whitespace();
             let (_, live) = cells("WORKER").zip(cells("http://")).find(|(title, _)| *title == "LIVE").unwrap();
-            shown.contains("The caches are full; waiting for room: ")
+            shown.contains("The caches of pool main are full. Waiting for room: ")
                 && live.trim_end_matches('%').parse::<u32>().unwrap() > 50
         })
         .await;
@@ -86,7 +86,7 @@ async fn full_caches_are_shown_with_those_who_wait_for_room() {
     .await;
 
     eventually("nobody waits", async || gateway.status().await["pools"][0]["waiting_for_room"] == 0).await;
-    assert!(!status(&gateway, &[]).await.stdout.contains("waiting for room"));
+    assert!(!status(&gateway, &[]).await.stdout.contains("Waiting for room"));
 }
 
 #[tokio::test]
@@ -99,11 +99,46 @@ async fn the_table_has_each_rank_and_what_is_wrong() {
 
     let shown = status(&gateway, &[]).await.stdout;
     let rows = Vec::from_iter(shown.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
-    assert!(shown.contains("not in force: shunter.toml:2:1"), "{shown}");
+    assert!(rows[0].starts_with("CRITICAL: ") && rows[0].contains("not in force. shunter.toml:2:1"), "{shown}");
+    let down = format!("WARNING: 1 worker of pool main is down. {}: cannot connect: connection refused.", dead.url);
+    assert_eq!(rows[1], down);
     assert!(shown.contains("pool main: ready; policy: round_robin"), "{shown}");
     assert!(rows.contains(&format!("{} regular up 1 0 0 0 0% 0% - 0 0 zone=b", good.url)), "{shown}");
     let is_explained = |row: &String| row.starts_with(&format!("{} regular down", dead.url)) && row.contains("refused");
     assert!(rows.iter().any(is_explained), "{shown}");
+}
+
+#[tokio::test]
+async fn it_begins_with_whether_all_is_well_and_why_not() {
+    let [failing, good] = Engine::sglang().several().await;
+    let script = r#"fn pick(req, targets) { if req.header("x-fail") != () { throw "asked to"; } targets[0] }"#;
+    let rules = "on_error = 'reject'\n[health]\neject_after = 1\neject_for = '1h'";
+    let gateway = Gateway::scripted(script, &[&failing, &good], rules).await;
+    assert!(status(&gateway, &[]).await.stdout.starts_with("All is well.\n"));
+
+    failing.always(Act::Reset);
+    gateway.chat().send().await.ok();
+    gateway.chat().header("x-fail", 1).send().await;
+    gateway.settles().await;
+    let shown = status(&gateway, &[]).await.stdout;
+    let lines = Vec::from_iter(shown.lines());
+    assert!(lines[0].starts_with("CRITICAL: A script of pool main is failing. policy.rhai:1:"), "{shown}");
+    assert!(lines[1].starts_with("CRITICAL: 1 of 2 requests to pool main failed in the last minute."), "{shown}");
+    let ejected = format!("WARNING: 1 target of pool main is ejected. {} rank 0: requests failed on it", failing.url);
+    assert!(lines[2].starts_with(&ejected), "{shown}");
+
+    gateway.edit("policy.rhai", "fn pick(req, targets) { targets[0] }").await;
+    assert!(!status(&gateway, &[]).await.stdout.contains("asked to"), "the error goes with the fix");
+    assert_eq!(gateway.metric("shunter_script_errors_total", &[]).await, 1.0);
+}
+
+#[tokio::test]
+async fn a_pool_that_scales_from_zero_is_well_until_someone_waits() {
+    let gateway = Gateway::start("[pools.main]\nregistration = true\nwait_for_worker = '1m'").await;
+    assert!(status(&gateway, &[]).await.stdout.starts_with("All is well.\n"));
+    let _waiting = gateway.chat().spawn();
+    gateway.queues(1).await;
+    assert!(status(&gateway, &[]).await.stdout.starts_with("WARNING: Pool main has no worker yet."));
 }
 
 #[tokio::test]
@@ -149,6 +184,7 @@ async fn a_wait_ends_when_the_last_stream_of_any_rank_does() {
         assert_eq!(gateway.post(CHAT, chat("hi")).send().await.ok().engine(), staying.url);
     }
     assert_eq!(wait.try_wait().unwrap(), None);
+    assert!(!status(&gateway, &[]).await.stdout.contains("drained"), "not even its idle rank");
 
     call.finish().await;
     open.await.unwrap().ok();
@@ -198,7 +234,10 @@ async fn a_fault_in_discovery_is_shown() {
     let stranger = Engine::generic().start().await;
     let pods = "[pools.main]\nkubernetes = [{ selector = 'a=b', port = 80 }]";
     let gateway = Gateway::start(&format!("{pods}\n[kubernetes]\nurl = '{}'", stranger.url)).await;
-    eventually("the fault is shown", async || status(&gateway, &[]).await.stdout.contains("\nDiscovery: ")).await;
+    eventually("the fault is shown", async || {
+        status(&gateway, &[]).await.stdout.contains("Discovery has a fault in pool main. ")
+    })
+    .await;
     assert_eq!(gateway.metric("shunter_discovery_errors", &[]).await, 1.0);
 }
 

@@ -95,7 +95,7 @@ fn counts_balance_over_any_sequence_of_events() {
                 5 => drop(take_any(rng, &mut leases)),
                 6 => leases.iter_mut().filter(|_| rng.bool()).for_each(|lease| lease.first_token(now)),
                 7 => take_any(rng, &mut leases).into_iter().for_each(|lease| lease.complete(now, 10)),
-                8 => _ = state.fleet.record_failure(&pool.targets[0], now, &Default::default()),
+                8 => _ = state.fleet.record_failure(&pool.targets[0], now, &Default::default(), "it broke"),
                 9 => pool = reload(rng),
                 _ => pass(&pool, now),
             }

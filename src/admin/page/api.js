@@ -25,8 +25,9 @@ export const setToken = (token) => sessionStorage.setItem("token", token.trim().
 export async function ask(path, body) {
   const headers = new Headers(hasToken() ? { authorization: `Bearer ${sessionStorage.getItem("token")}` } : {});
   const method = body === undefined ? "GET" : "POST";
-  const response = await fetch(path, { method, headers, body, signal: AbortSignal.timeout(PATIENCE_MS) });
-  const answer = await response.json();
+  const [response, answer] = await fetch(path, { method, headers, body, signal: AbortSignal.timeout(PATIENCE_MS) })
+    .then(async (response) => [response, await response.json()])
+    .catch(() => Promise.reject(new Error("The gateway does not answer.")));
   if (!response.ok) throw new Refused(response.status, answer.error.message);
   return answer;
 }

@@ -1,18 +1,22 @@
 // The row of charts. Each has the present figures above their recent past.
 
 import { h } from "./dom.js";
-import { count, percent, rate, time } from "./format.js";
-import { WINDOW } from "./history.js";
+import { SPAN } from "./feed.js";
+import { count, percent, rate, time, UNKNOWN } from "./format.js";
 
-/** @typedef {import("./history.js").Point} Point */
+/** The gateway keeps a point every five seconds, so it was frozen or away during a longer pause than this. */
+const GAP = 8;
+/** The axis grows from this span with what is known, so that a gateway just started does not have blank charts. */
+const LEAST_SPAN = 30;
+
 /** @typedef {(value: number) => string} Format */
-/** @typedef {{name: string, label: string, tone: string, ownUnit?: Format}} Series */
+/** @typedef {{name: string, label: string, tone: string, ownUnit?: Format, isRare?: boolean}} Series */
 /** @typedef {{title: string, format: Format, least: number, series: Series[]}} Chart */
 
 /** @type {(name: string) => Series[]} */
 const quantiles = (name) => [
-  { name: `${name}50`, label: "median", tone: "first" },
-  { name: `${name}95`, label: "p95", tone: "second" },
+  { name: `${name}_p50`, label: "median", tone: "first" },
+  { name: `${name}_p95`, label: "p95", tone: "second" },
 ];
 
 /** @type {Chart[]} */
@@ -24,26 +28,27 @@ const CHARTS = [
     series: [
       { name: "ended", label: "ended", tone: "first" },
       { name: "failed", label: "failed", tone: "alarm" },
+      { name: "unrouted", label: "refused", tone: "second", isRare: true },
     ],
   },
-  { title: "Time to first token", format: time, least: 0.01, series: quantiles("firstToken") },
-  { title: "Time to whole answer", format: time, least: 0.01, series: quantiles("duration") },
+  { title: "First token", format: time, least: 0.01, series: quantiles("first_token") },
+  { title: "Whole answer", format: time, least: 0.01, series: quantiles("duration") },
   {
     title: "Queue",
     format: count,
     least: 2,
     series: [
       { name: "held", label: "held", tone: "first" },
-      { name: "wait95", label: "p95 wait", tone: "plain", ownUnit: time },
+      { name: "queue_wait_p95", label: "p95 wait", tone: "plain", ownUnit: time },
     ],
   },
   {
-    title: "Live sessions",
+    title: "Cache pressure",
     format: percent,
     least: 1,
     series: [
-      { name: "liveMean", label: "of caches", tone: "first" },
-      { name: "waitingForRoom", label: "wait for room", tone: "plain", ownUnit: count },
+      { name: "live_share", label: "sessions", tone: "first" },
+      { name: "kv_usage", label: "running", tone: "second" },
     ],
   },
   {
@@ -57,23 +62,31 @@ const CHARTS = [
   },
 ];
 
-/** @param {Point[]} points */
-export const charts = (points) => CHARTS.map((each) => chart(each, points));
+/**
+ * @param {Figures[]} all The last is the latest answer's.
+ * @param {number} now
+ * @param {boolean} isStale
+ */
+export function charts(all, now, isStale) {
+  const points = all.filter(({ at }) => now - at <= SPAN);
+  return CHARTS.map((each) => chart(each, points, now, isStale ? undefined : points.at(-1)));
+}
 
 /**
  * @param {Chart} chart
- * @param {Point[]} points
+ * @param {Figures[]} points
+ * @param {number} now
+ * @param {Figures | undefined} present
  */
-function chart({ title, format, least, series }, points) {
-  const now = points[points.length - 1];
-  const drawn = series.filter(
-    ({ name, tone, ownUnit }) => !ownUnit && (tone !== "alarm" || points.some((point) => point[name])),
-  );
+function chart({ title, format, least, series: all }, points, now, present) {
+  /** @param {string} name */
+  const occurs = (name) => points.some((point) => point[name]);
+  const series = all.filter(({ name, isRare }) => !isRare || occurs(name));
+  const drawn = series.filter(({ name, tone, ownUnit }) => !ownUnit && (tone !== "alarm" || occurs(name)));
   const top = roundUp(Math.max(least, ...drawn.flatMap(({ name }) => points.map((point) => point[name] || 0))));
-  // The axis grows with what is known, so a page just opened is not mostly blank.
-  const span = Math.max(WINDOW, now.at - points[0].at);
-  /** @param {Point} point */
-  const x = (point) => (100 - (100 * (now.at - point.at)) / span).toFixed(2);
+  const span = Math.max(LEAST_SPAN, now - (points[0]?.at ?? now - SPAN));
+  /** @param {Figures} point */
+  const x = (point) => (100 - (100 * (now - point.at)) / span).toFixed(2);
 
   const lines = drawn.flatMap(({ name, tone }) =>
     runs(points, name).flatMap((run) => {
@@ -84,9 +97,11 @@ function chart({ title, format, least, series }, points) {
       ];
     }),
   );
-  const reloads = points.filter((point) => point.reloads > 0).map((point) => `M${x(point)},0 V100`);
+  const reloads = points
+    .filter((point, at) => point.reloads > points[at - 1]?.reloads)
+    .map((point) => `M${x(point)},0 V100`);
   const figures = series.map(({ name, label, tone, ownUnit }) =>
-    h(`div.${tone}`, h("dt", label), h("dd", (ownUnit ?? format)(now[name]))),
+    h(`div.${tone}`, h("dt", label), h("dd", present ? (ownUnit ?? format)(present[name]) : UNKNOWN)),
   );
   return h(
     "figure.card",
@@ -106,15 +121,15 @@ function chart({ title, format, least, series }, points) {
 
 /**
  * The stretches in which a figure is known.
- * @param {Point[]} points
+ * @param {Figures[]} points
  * @param {string} name
  */
 function runs(points, name) {
-  /** @type {Point[][]} */
+  /** @type {Figures[][]} */
   const found = [[]];
-  for (const point of points) {
+  for (const [at, point] of points.entries()) {
+    if (!Number.isFinite(point[name]) || point.at - points[at - 1]?.at > GAP) found.push([]);
     if (Number.isFinite(point[name])) found[found.length - 1].push(point);
-    else found.push([]);
   }
   return found.filter((run) => run.length > 0);
 }

@@ -45,7 +45,9 @@ export function update(parent, wanted) {
     if (!old) parent.append(child);
     else if (old.isEqualNode(child)) return;
     else if (old instanceof Element && child instanceof Element && old.tagName === child.tagName) {
-      for (const name of old.getAttributeNames()) if (!child.hasAttribute(name)) old.removeAttribute(name);
+      // Whether a fold is open is the reader's choice.
+      const dropped = old.getAttributeNames().filter((name) => name !== "open" && !child.hasAttribute(name));
+      for (const name of dropped) old.removeAttribute(name);
       for (const { name, value } of child.attributes) old.setAttribute(name, value);
       update(old, [...child.childNodes]);
     } else old.replaceWith(child);

@@ -11,7 +11,8 @@ export const exact = ifKnown((value) =>
 );
 export const count = ifKnown((value) => COMPACT.format(Math.round(10 * value) / 10));
 export const rate = ifKnown((value) => (value < 100 ? value.toFixed(1) : count(value)));
-export const percent = ifKnown((part) => `${Math.round(100 * part)}%`);
+/** @type {(part: number | null, digits?: number) => string} */
+export const percent = (part, digits = 0) => ifKnown((known) => `${(100 * known).toFixed(digits)}%`)(part);
 export const time = ifKnown((seconds) => {
   if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;
   if (seconds <= 120) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
@@ -25,5 +26,11 @@ export const several = (number, noun) => `${exact(number)} ${noun}${number === 1
 /** @param {string} url */
 export const host = (url) => url.replace(/^http:\/\//, "");
 
-/** @param {Diagnostic} diagnostic */
-export const place = ({ file, position }) => [file, ...(position ?? [])].join(":");
+/** @param {string} path */
+export const basename = (path) => path.replace(/^.*\//, "");
+
+/** @param {number} seconds Unix time. */
+export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString("en-GB");
+
+/** @param {number[]} numbers */
+export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);

@@ -1,7 +1,7 @@
 // The script in force, and mistakes shown at their lines.
 
 import { h } from "./dom.js";
-import { place, several } from "./format.js";
+import { basename } from "./format.js";
 
 /** Every other piece of a line that is split by this is a comment, a string, a keyword, a number or a call. */
 const TOKEN =
@@ -16,22 +16,17 @@ const KINDS = [
 /**
  * @param {Pool} pool
  * @param {string} script
- * @param {boolean} isFailing If not, the last error may be that of an earlier version, at another line.
  */
-export function policy({ policy, script_errors, last_script_error: error }, script, isFailing) {
+export function policy({ policy, last_script_error: error }, script) {
   const lines = script.trimEnd().split(/\r?\n/);
-  const marked = isFailing && error?.file === policy ? error : null;
+  const marked = error?.file === policy ? error : null;
   return [
-    h("div.title", h("h2", "Policy in force"), h("p.faint", { title: policy }, policy.replace(/^.*\//, ""))),
+    h("div.title", h("h2", "Policy in force"), h("p.faint", { title: policy }, basename(policy))),
     listing(
       lines.map((line, at) => [at + 1, line]),
       marked,
     ),
-    error &&
-      h(
-        isFailing ? "p.note.bad" : "p.note",
-        `${several(script_errors, "script error")}. The last was at ${place(error)}: ${error.message}`,
-      ),
+    marked && h("p.note.bad", `${marked.position ? `Line ${marked.position[0]}: ` : ""}${marked.message}`),
   ];
 }
 

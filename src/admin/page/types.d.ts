@@ -2,6 +2,10 @@
 
 interface Live {
   status: Status;
+  troubles: Trouble[];
+  drains: Drain[];
+  past: Point[];
+  present: Point;
   activity: Record<string, Activity>;
   excerpt: [number, string][];
 }
@@ -9,11 +13,55 @@ interface Live {
 interface Status {
   version: string;
   uptime_seconds: number;
-  stopping: boolean;
   open_requests: number;
-  reloads: { succeeded: number; error: Diagnostic | null };
-  needs_restart: boolean;
+  reloads: { succeeded: number };
   pools: Pool[];
+  models: { name: string; routes: Destination[]; fallbacks: Destination[] }[];
+  tenants: { name: string; open_requests: number; max_concurrent: number | null; limits: Limit[] }[];
+  unrouted_last_minute: Outcomes;
+}
+
+interface Trouble {
+  severity: "critical" | "warning";
+  pool: string | null;
+  title: string;
+  cause: string;
+  mistake: Diagnostic | null;
+}
+
+interface Drain {
+  url: string;
+  is_safe: boolean;
+  statement: string;
+}
+
+interface Point {
+  at: number;
+  reloads: number;
+  pools: Record<string, Figures>;
+}
+
+/** One that is not known is null. */
+type Figures = Record<string, number>;
+
+interface Outcomes {
+  limited_tenants: Record<string, number>;
+  fallbacks: Record<string, number>;
+  retries: number;
+  resumes: number;
+}
+
+interface Destination {
+  pool: string;
+  model: string;
+  share: number;
+  ready: boolean;
+}
+
+interface Limit {
+  name: string;
+  limit: number;
+  used: number;
 }
 
 interface Diagnostic {
@@ -27,12 +75,8 @@ interface Pool {
   ready: boolean;
   models: string[];
   policy: string;
-  script_errors: number;
   last_script_error: Diagnostic | null;
-  queued: number;
-  waiting_for_room: number;
-  discovery_errors: string[];
-  gateways: number | null;
+  last_minute: Outcomes;
   targets: Target[];
 }
 
@@ -49,37 +93,45 @@ interface Target {
   queued_tokens: number;
   kv_usage: number;
   live_share: number;
-  totals: Totals;
 }
-
-interface Totals {
-  requests: number;
-  failures: number;
-  prompt_tokens: number;
-  predicted_cached_tokens: number;
-  reported_tokens: number;
-  reported_cached_tokens: number;
-}
-
-type Buckets = [bound: number, count: number][];
 
 interface Activity {
   script: string;
-  ended: number;
-  failed: number;
-  first_token: Buckets;
-  duration: Buckets;
-  queue_wait: Buckets;
-  decisions: Decision[];
+  trends: Trend[];
+  resumes: number;
+  latest: Ended[];
+  slowest: Ended[];
+  sides: [current: Side, candidate: Side] | null;
 }
 
-interface Decision {
+interface Trend {
+  rate: number;
+  failures: number;
+  predicted: number;
+  reported: number;
+}
+
+interface Side {
+  policy: string;
+  share: number;
+  requests: number;
+  errors: number;
+  prompt_tokens: number;
+  cached_tokens: number;
+  first_token: Latency;
+  duration: Latency;
+}
+
+type Latency = Record<"mean" | "p50" | "p95", number | null>;
+
+interface Ended {
   id: string;
   route: string;
   tenant: string | null;
-  /** Null for a target that has since been removed. */
-  legs: ({ url: string; rank: number } | null)[];
+  legs: { url: string; rank: number }[];
   attempts: number;
+  resumes: number;
+  fallback: string | null;
   tokens: number;
   predicted_cached_tokens: number | null;
   at: number;
@@ -90,7 +142,13 @@ interface Decision {
   cause: string | null;
 }
 
+interface Story {
+  story: string[];
+  facts: object;
+}
+
 interface Explanation {
+  steps: string[];
   pool: string;
   policy: string;
   tokens: number;
@@ -108,6 +166,8 @@ interface Leg {
 interface Candidate {
   url: string;
   chosen: boolean;
+  awaited?: boolean;
+  ruled_out?: string | null;
   score: number | null;
   facts: Record<string, number>;
 }

@@ -38,6 +38,16 @@ impl Browser {
         request.body(body.to_string()).send().await.ok().json()["value"].take()
     }
 
+    /// Sends a command of Chromium's own DevTools protocol.
+    pub async fn devtools(&self, command: &str, params: Value) {
+        self.command("/goog/cdp/execute", json!({"cmd": command, "params": params})).await;
+    }
+
+    pub async fn resize(&self, width: u32, height: u32) {
+        let screen = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
+    }
+
     pub async fn evaluate(&self, expression: &str) -> Value {
         self.command("/execute/sync", json!({"script": format!("return {expression}"), "args": []})).await
     }

@@ -1,5 +1,8 @@
 //! The live page, in a real browser.
 
+mod health;
+mod questions;
+
 use crate::support::*;
 
 const MARKUP: &str = "<img/src=x/onerror=alert(1)>";
@@ -34,7 +37,7 @@ async fn its_data_is_bounded_and_holds_no_prompt_or_key() {
     gateway.reconfigure(&(config + "trusted = 7")).await;
 
     let live = gateway.admin("GET", "/live").send().await.ok();
-    let decisions = live.json()["activity"]["main"]["decisions"].take();
+    let decisions = live.json()["activity"]["main"]["latest"].take();
     assert_eq!(decisions.as_array().unwrap().len(), 50);
     assert_eq!([&decisions[0]["id"], &decisions[0]["tenant"]], ["59", "gold"]);
     assert!(!live.text().contains("private"), "{}", live.text());
@@ -44,17 +47,17 @@ async fn its_data_is_bounded_and_holds_no_prompt_or_key() {
 #[ignore = "needs chromium and chromedriver"]
 async fn it_follows_traffic_edits_and_failures() {
     let (a, b) = (Engine::sglang().models(&[MODEL, MARKUP]).start().await, Engine::sglang().start().await);
-    let mut gateway = Folder::new().file("p.rhai", FIRST).start(&pool("main", "p.rhai", &[&a, &b])).await;
+    let gateway = Folder::new().file("p.rhai", FIRST).start(&pool("main", "p.rhai", &[&a, &b])).await;
     let browser = open(&gateway).await;
     browser.shows("#policy", "targets[0]").await;
 
     a.once(Act::Hang);
     let hanging = gateway.post(CHAT, streamed_chat("hi")).spawn();
-    browser.shows("#targets tr", &format!("{} 0 up 1 ", a.address)).await;
+    browser.shows("#targets tr", &format!("{} #0 up 1 ", a.address)).await;
     gateway.post(CHAT, chat("hi")).header("x-request-id", MARKUP).send().await.ok();
-    browser.shows("#decisions tr", &format!("{MARKUP} {} #0", a.address)).await;
+    browser.shows("#requests tr", &format!("{MARKUP} {} #0", a.address)).await;
     browser.shows("#charts", "reported 57%").await;
-    browser.shows("#census", MARKUP).await;
+    browser.shows("#models", MARKUP).await;
     hanging.abort();
 
     gateway.edit("p.rhai", FIRST.replace("targets[0]", "targets[0].inflihgt")).await;
@@ -78,22 +81,6 @@ async fn it_follows_traffic_edits_and_failures() {
     assert_eq!(browser.evaluate("document.images.length").await, 1, "only the logo");
     let hosts = "[...new Set(performance.getEntriesByType('resource').map(({name}) => new URL(name).host))]";
     assert_eq!(browser.evaluate(hosts).await, json!([gateway.admin_address]));
-
-    gateway.signal(rustix::process::Signal::KILL);
-    gateway.exit().await;
-    browser.shows("#notices", "The gateway does not answer").await;
-}
-
-#[tokio::test]
-#[ignore = "needs chromium and chromedriver"]
-async fn it_says_when_the_caches_are_full() {
-    crate::status::while_crowded(async |gateway| {
-        let browser = open(gateway).await;
-        browser.shows("#notices", "The caches of pool main are full. Waiting for room: ").await;
-        browser.shows("#charts", "wait for room").await;
-        assert_eq!(browser.complaints().await, json!([]));
-    })
-    .await;
 }
 
 #[tokio::test]
@@ -111,26 +98,26 @@ async fn it_asks_for_the_token_and_copes_with_a_thousand_targets() {
     browser.fill("#token", "wröng\n").await;
     browser.shows("#login", "That is not the token").await;
     browser.fill("#token", "sesame\n").await;
-    browser.shows("#census", "1 up · vllm · other").await;
+    browser.shows("#census", "1 up · vllm").await;
     browser.shows("#notices", "Discovery has a fault in pool astray.").await;
 
     browser.click("#pools a:last-child").await;
     browser.command("/refresh", json!({})).await;
     browser.shows("#census", "999 up, 1 drained").await;
-    browser.shows("#targets tbody tr:first-child", &format!("{} 0 drained", small.address)).await;
+    browser.shows("#notices", &format!("{} is drained, and safe to stop", small.url)).await;
     assert_eq!(browser.texts(".map i").await.len(), 1000);
 
     large.once(Act::Hang);
     let _hanging = gateway.post(CHAT, streamed_chat("hi")).header("x-data-parallel-rank", 777).spawn();
     browser.click("[data-sort=open]").await;
-    browser.shows("#targets tbody tr:first-child", &format!("{} 777 up 1 ", large.address)).await;
+    browser.shows("#targets tbody tr:first-child", &format!("{} #777 up 1 ", large.address)).await;
     browser.fill("#filter", "drained").await;
     assert_eq!(browser.texts("#targets tbody tr").await.len(), 1);
 
     let mut backgrounds = Vec::new();
     for scheme in ["light", "dark"] {
         let params = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
-        browser.command("/goog/cdp/execute", json!({"cmd": "Emulation.setEmulatedMedia", "params": params})).await;
+        browser.devtools("Emulation.setEmulatedMedia", params).await;
         backgrounds.push(browser.evaluate("getComputedStyle(document.body).backgroundColor").await);
     }
     assert_ne!(backgrounds[0], backgrounds[1]);
