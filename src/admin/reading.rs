@@ -16,6 +16,8 @@ use crate::observe::{PoolMetrics, quantile};
 
 /// What is counted for a request whose client has left. It is not an error that anyone got.
 const CLIENT_LEFT: u16 = 499;
+/// A first token is late after this long, as in the shipped alert. It is one of the histogram's bounds.
+pub const LATE: Seconds = 10.0;
 
 #[derive(Default)]
 pub struct Reading {
@@ -50,6 +52,9 @@ pub struct Outcomes {
     pub limited_tenants: BTreeMap<String, u64>,
     /// Those that left the pool for a fallback, by cause.
     pub fallbacks: BTreeMap<String, u64>,
+    /// The streams that have had a first token, and those of them that waited over ten seconds for it.
+    pub streams: u64,
+    pub late_streams: u64,
     pub retries: u64,
     pub resumes: u64,
     pub script_errors: u64,
@@ -120,9 +125,11 @@ impl Reading {
     }
 
     pub fn of_metrics(metrics: &PoolMetrics) -> Self {
+        let first_token = Buckets::of(&metrics.first_token);
+        let streams = first_token.up_to(Seconds::INFINITY);
         Self {
-            outcomes: Outcomes::of(metrics),
-            first_token: Buckets::of(&metrics.first_token),
+            outcomes: Outcomes { streams, late_streams: streams - first_token.up_to(LATE), ..Outcomes::of(metrics) },
+            first_token,
             duration: Buckets::of(&metrics.duration),
             queue_wait: Buckets::of(&metrics.queue_wait),
             ..Self::default()
@@ -210,6 +217,8 @@ impl Outcomes {
             causes: growth(&self.causes, &before.causes),
             limited_tenants: growth(&self.limited_tenants, &before.limited_tenants),
             fallbacks: growth(&self.fallbacks, &before.fallbacks),
+            streams: self.streams.saturating_sub(before.streams),
+            late_streams: self.late_streams.saturating_sub(before.late_streams),
             retries: self.retries.saturating_sub(before.retries),
             resumes: self.resumes.saturating_sub(before.resumes),
             script_errors: self.script_errors.saturating_sub(before.script_errors),
@@ -260,8 +269,12 @@ impl Buckets {
         Self(self.0.iter().zip(former).map(|((bound, count), former)| (*bound, count.saturating_sub(former))).collect())
     }
 
+    fn up_to(&self, most: Seconds) -> u64 {
+        self.0.iter().rfind(|(bound, _)| *bound <= most).map_or(0, |(_, count)| *count)
+    }
+
     fn quantile(&self, share: f64) -> f32 {
-        let count = self.0.last().map_or(0, |(_, count)| *count);
+        let count = self.up_to(Seconds::INFINITY);
         let buckets = self.0.iter().map(|(bound, count)| (*bound, *count as f64));
         quantile(buckets, count as f64, share).map_or(f32::NAN, |seconds| seconds as f32)
     }

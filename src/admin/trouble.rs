@@ -5,13 +5,15 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-use super::reading::Outcomes;
+use super::reading::{LATE, Outcomes};
 use super::status::{DestinationStatus, ModelStatus, PoolStatus, State, Status, has_limits};
 use crate::control::TenantStatus;
 use crate::error::Diagnostic;
 
 /// The share of server errors from which they are critical, as in the shipped alert.
 const CRITICAL_SHARE: f64 = 0.05;
+/// The share of late first tokens from which they are trouble.
+const LATE_SHARE: f64 = 0.05;
 /// Clients' own mistakes are trouble only if there are this many, and they are most of the requests.
 const MANY_MISTAKES: u64 = 10;
 /// The workers that are named in one sentence.
@@ -102,6 +104,7 @@ fn of_pool(pool: &PoolStatus) -> Vec<Trouble> {
         });
     }
     troubles.extend(errors(&pool.last_minute, Some(name)));
+    troubles.extend(slowness(&pool.last_minute, name, pool.queued));
     let fallbacks = &pool.last_minute.fallbacks;
     if !fallbacks.is_empty() {
         let requests = several(fallbacks.values().sum(), "request");
@@ -205,6 +208,14 @@ fn errors(outcomes: &Outcomes, pool: Option<&str>) -> Option<Trouble> {
     Some(if is_critical { critical(title, cause + ".") } else { warning(title, cause + ".") })
 }
 
+fn slowness(Outcomes { streams, late_streams, .. }: &Outcomes, pool: &str, held: usize) -> Option<Trouble> {
+    let cause = format!(
+        "{late_streams} of {} waited over {LATE} s for a first token in the last minute. Held in its queue now: {held}.",
+        several(*streams, "stream")
+    );
+    (*late_streams as f64 > LATE_SHARE * *streams as f64).then(|| warning(format!("Pool {pool} is slow."), cause))
+}
+
 fn of_model(ModelStatus { name, routes, fallbacks }: &ModelStatus, status: &Status) -> Option<Trouble> {
     let place = |it: &DestinationStatus| format!("{} in pool {}", it.model, it.pool);
     let in_use = || routes.iter().filter(|route| route.share > 0.0);
@@ -254,4 +265,24 @@ fn tally(counts: &BTreeMap<String, u64>) -> String {
     let mut counts = Vec::from_iter(counts);
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     Vec::from_iter(counts.iter().map(|(name, count)| format!("{name} ({count})"))).join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admin::reading::Reading;
+    use crate::observe::PoolMetrics;
+
+    #[test]
+    fn a_pool_is_slow_once_over_one_stream_in_twenty_is_late() {
+        let metrics = PoolMetrics::new("main");
+        let cause = || slowness(&Reading::of_metrics(&metrics).outcomes, "main", 3).map(|trouble| trouble.cause);
+        assert_eq!(cause(), None);
+        for seconds in [9.9; 20].into_iter().chain([10.1]) {
+            metrics.first_token.observe(seconds);
+        }
+        assert_eq!(cause(), None);
+        metrics.first_token.observe(60.0);
+        assert!(cause().unwrap().starts_with("2 of 22 streams waited over 10 s"));
+    }
 }

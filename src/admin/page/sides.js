@@ -32,7 +32,7 @@ export function sides(both) {
   const row = ({ title, read, format }, change) =>
     h(
       isEnough ? "tr" : "tr.faint",
-      h("td", title),
+      h("td.loose", title),
       both.map((side) => h("td.number", format(read(side)))),
       h("td.number", isEnough ? change(read(current) ?? Number.NaN, read(candidate) ?? Number.NaN) : UNKNOWN),
     );
@@ -40,23 +40,26 @@ export function sides(both) {
   const fact = (title, words) =>
     h(
       "tr",
-      h("td", title),
+      h("td.loose", title),
       both.map((side) => h("td.number", words(side))),
       h("td"),
     );
-  const head = [h("th"), ...["Current", "Candidate", "Change"].map((title) => h("th.number", title))];
-  const rows = [
+  const head = () => [h("th"), ...["Current", "Candidate", "Change"].map((title) => h("th.number", title))];
+  const totals = [
     fact("Policy", (side) => basename(side.policy)),
     fact("Share of sessions", (side) => percent(side.share)),
     fact("Requests", (side) => exact(side.requests)),
-    ...TIMES.map((measure) => row(measure, (before, after) => signed(100 * (after / before - 1), 0, "%"))),
     ...SHARES.map((measure) => row(measure, (before, after) => signed(100 * (after - before), 1, " points"))),
   ];
+  const times = TIMES.map((measure) => row(measure, (before, after) => signed(100 * (after / before - 1), 0, "%")));
   const caveat = `Too few requests to tell: one side has ${exact(fewest)}, and each needs ${ENOUGH}.`;
   return [
     h("div.title", h("h2", "Candidate policy"), h("p.faint", "Since it was loaded")),
     !isEnough && h("p.note.warn", caveat),
-    h("div.wrap", table(head, rows)),
+    h(
+      "div.pair",
+      [totals, times].map((rows) => h("div.scroll", table(head(), rows))),
+    ),
     h("p.note", "The two share the pool's workers, so the load of each also slows the other."),
   ];
 }
