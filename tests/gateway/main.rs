@@ -12,6 +12,7 @@ mod discovery;
 mod edge;
 mod explain;
 mod failure;
+mod guides;
 mod health;
 mod hook;
 mod keep_alive;

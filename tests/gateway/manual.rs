@@ -1,25 +1,30 @@
-//! The examples and links in README.md and docs/, and the config's schema.
+//! The examples and links in README.md, CHANGELOG.md and docs/, and the config's schema.
 
 use std::path::{Path, PathBuf};
 
 use crate::support::*;
 
-struct Page {
+pub struct Page {
     path: PathBuf,
-    text: String,
+    pub text: String,
 }
 
 fn pages() -> Vec<Page> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let docs = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let paths =
-        docs.chain([root.join("README.md")]).filter(|path| path.extension().is_some_and(|ending| ending == "md"));
-    paths.filter_map(|path| Some(Page { text: std::fs::read_to_string(&path).ok()?, path })).collect()
+    let docs = ["docs", "docs/guides"].into_iter().flat_map(|folder| root.join(folder).read_dir().unwrap());
+    let paths = docs.map(|entry| entry.unwrap().path()).chain([root.join("README.md"), root.join("CHANGELOG.md")]);
+    paths.filter(|path| path.extension().is_some_and(|ending| ending == "md")).map(Page::read).collect()
 }
 
 impl Page {
+    /// A relative path starts at the repository's root.
+    pub fn read(path: impl AsRef<Path>) -> Self {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(path);
+        Self { text: std::fs::read_to_string(&path).unwrap(), path }
+    }
+
     /// Each fenced block's language and text.
-    fn blocks(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub fn blocks(&self) -> impl Iterator<Item = (&str, &str)> {
         self.text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
     }
 
@@ -37,7 +42,7 @@ impl Page {
     }
 
     /// The words of each command in a shell block, up to any pipe, redirection or comment.
-    fn commands(&self) -> Vec<Vec<String>> {
+    pub fn commands(&self) -> Vec<Vec<String>> {
         let scripts = self.blocks().filter(|(language, _)| ["sh", "bash", "console"].contains(language));
         let script = scripts.map(|(_, text)| text).collect::<String>().replace("\\\n", " ");
         script.lines().flat_map(|line| line.split(" && ")).map(words).filter(|words| !words.is_empty()).collect()
@@ -100,7 +105,8 @@ fn every_relative_link_leads_somewhere() {
 #[tokio::test]
 async fn every_config_and_script_is_valid() {
     let (folder, mut count) = (initialised().await, 0);
-    for page in pages() {
+    // This guide's config names the guide's own script, and `guides` serves the two together.
+    for page in pages().iter().filter(|page| !page.path.ends_with("first-policy.md")) {
         for (language, text) in page.blocks() {
             let command: &[&str] = match language {
                 "rhai" => {
@@ -200,6 +206,32 @@ async fn every_key_in_the_schema_is_documented() {
         for key in definition["properties"].as_object().into_iter().flat_map(|keys| keys.keys()) {
             let spellings = [format!("`{key}`"), format!(".{key}`"), format!(".{key}]")];
             assert!(spellings.iter().any(|spelling| manual.contains(spelling)), "no page has `{key}` of {table}");
+        }
+    }
+}
+
+#[test]
+fn the_fields_own_words_find_their_pages() {
+    for (page, words) in [
+        ("models", &["alias", "fallback", "failover"][..]),
+        ("tenants", &["rate limit", "quota", "api key", "multi-tenan"]),
+        ("usage", &["chargeback", "billing"]),
+        ("configuration", &["cors", "tls", "hot reload"]),
+        ("routing", &["load balancing", "prefix cach"]),
+        ("policies", &["load balancing", "affinity", "priority"]),
+        ("disaggregation", &["disaggregation", "nixl", "mooncake"]),
+        ("retries", &["circuit breaker", "failover"]),
+        ("candidates", &["a/b test"]),
+        ("replicas", &["high availability"]),
+        ("discovery", &["service discovery"]),
+        ("migrating", &["litellm"]),
+        ("guides/model-rollout", &["canary", "blue-green"]),
+        ("guides/scale-from-zero", &["autoscaling", "keda", "hpa", "cold start"]),
+        ("guides/spot-instances", &["spot", "preemptible"]),
+    ] {
+        let text = Page::read(format!("docs/{page}.md")).text.to_lowercase();
+        for word in words {
+            assert!(text.contains(word), "a search for `{word}` misses {page}.md");
         }
     }
 }
