@@ -117,6 +117,9 @@ pub struct TargetStatus {
     pub live_share: f64,
     pub prefill_rate: f64,
     pub totals: Totals,
+    /// For `replay` and `size`.
+    #[serde(default)]
+    pub measured: fleet::Measured,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -272,6 +275,7 @@ impl TargetStatus {
             live_share: load.live_share,
             prefill_rate: load.prefill_rate.round(),
             totals: load.totals,
+            measured: fleet.measured(target),
         }
     }
 }

@@ -10,6 +10,8 @@ mod policy_spec;
 mod remote;
 mod replay;
 mod serve;
+mod simulation;
+mod size;
 mod status;
 mod terminal;
 mod test;
@@ -36,6 +38,8 @@ pub enum Command {
     Test(test::Options),
     /// Compare policies on a trace, in virtual time.
     Replay(replay::Options),
+    /// Find how many workers a trace needs.
+    Size(size::Options),
     /// Show what a running gateway's fleet is doing.
     Status(status::Options),
     /// Ask a running gateway where a request would go, and why.
@@ -62,6 +66,7 @@ pub fn main() -> ExitCode {
         Command::Demo(options) => demo::run(options),
         Command::Test(options) => test::run(&options),
         Command::Replay(options) => replay::run(options),
+        Command::Size(options) => size::run(options),
         Command::Status(options) => status::run(options),
         Command::Explain(options) => explain::run(options),
         Command::Why(options) => why::run(options),

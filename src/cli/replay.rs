@@ -1,36 +1,38 @@
-use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
-use parking_lot::Mutex;
 
 use super::policy_spec::PolicySpec;
-use super::terminal::{print, table};
-use crate::config::{Config, Files};
-use crate::policy::Policy;
+use super::simulation::{CANDIDATE_POLICY, Inputs, OWN_POLICY, Simulation};
+use super::terminal::{inert, print, table};
+use crate::policy::{BASELINES, Policy};
+use crate::workbench::scenario::Scenario;
 use crate::workbench::sessions::Sessions;
-use crate::workbench::{Arrival, Figures, Layout, Workload, plot, replay, trace};
+use crate::workbench::{Figures, PoolModel, Workload, parallel, plot, replay, users};
 
-/// Ten times the largest pool that one gateway can decide for.
-const MAX_RANKS: u32 = 100_000;
 const PROGRESS_STEPS: u64 = 100;
 const COLUMNS: [&str; 7] = ["TTFT mean", "p50", "p90", "p99", "total", "cache hits", "refused"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A Mooncake trace, one that the gateway recorded, or a file of sessions.
-    trace: PathBuf,
-    /// A policy to compare, with any parameters after a colon: cache_aware:hold_above=4096,ageing=0.5
-    #[arg(long, value_name = "NAME|FILE", num_args = 1.., default_values = ["cache_aware", "round_robin"])]
+    /// A policy to compare, with any parameters after a colon: cache_aware:hold_above=4096,ageing=0.5. `config` and
+    /// `candidate` are each pool's own [default: those, or else cache_aware and round_robin].
+    #[arg(long, value_name = "NAME|FILE", num_args = 1..)]
     policy: Vec<PolicySpec>,
-    /// Arrival rates, as multiples of the trace's.
+    /// Also compare the rules of llm-d, Dynamo, LMetric and sglang-router.
+    #[arg(long)]
+    baselines: bool,
+    /// Play the trace this many times as fast.
     #[arg(long, value_name = "X,Y", value_delimiter = ',', default_value = "1")]
     rate: Vec<f64>,
+    /// Have this many times the trace's users, each at the same pace.
+    #[arg(long, value_name = "X", default_value_t = 1.0)]
+    traffic: f64,
     /// Play the trace's sessions in a closed loop, with this many going at once.
-    #[arg(long, value_name = "N,M", value_delimiter = ',', conflicts_with_all = ["rate", "plot"])]
+    #[arg(long, value_name = "N,M", value_delimiter = ',', conflicts_with_all = ["rate", "traffic", "plot"])]
     agents: Vec<NonZeroU16>,
     /// How long that loop runs. Its first quarter is not counted.
     #[arg(long, value_name = "N", default_value = "2400", requires = "agents")]
@@ -44,34 +46,34 @@ pub struct Options {
     /// Draw latency against load. Given one rate, it tries five around that.
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
-    /// Tokens that each id stands for [default: 512 in a Mooncake trace, 64 in a file of sessions].
-    #[arg(long, value_name = "N")]
-    block_tokens: Option<NonZeroU32>,
-    /// Take every request as not streamed, so that the gateway sees no first token.
-    #[arg(long)]
-    no_stream: bool,
-    #[command(flatten, next_help_heading = "The simulated fleet")]
-    layout: Layout,
+    #[command(flatten)]
+    inputs: Inputs,
 }
 
 pub fn run(mut options: Options) -> Result<()> {
     ensure!(options.rate.iter().all(|rate| (1e-3..=1e6).contains(rate)), "a rate is between 0.001 and 1000000");
-    let Layout { workers, dp, prefill, .. } = options.layout;
-    ensure!(prefill < workers.get(), "--prefill leaves none of the --workers to decode");
-    ensure!(u32::from(workers.get()) * u32::from(dp.get()) <= MAX_RANKS, "--workers times --dp is over {MAX_RANKS}");
     if let (&[rate], Some(_)) = (&options.rate[..], &options.plot) {
         // Rounded, or three quarters of 0.1 would be 0.07500000000000001.
         options.rate = [0.25, 0.5, 0.75, 1.0, 1.25].map(|factor| (factor * rate * 1e6).round() / 1e6).into();
     }
     options.rate.sort_by(f64::total_cmp);
-    let load = |spec: &PolicySpec| Policy::load(&spec.name, &spec.params, &mut Files::default()).map(Arc::new);
-    let policies = options.policy.iter().map(load).collect::<Result<Vec<_>, _>>()?;
-    let text = Files::default().read(&options.trace)?;
-    let runs = if options.agents.is_empty() { open_loops } else { closed_loops }(&options, &policies, &text)?;
-    let lines = runs.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
-    print(&if options.json { lines.join("\n") } else { describe(&runs, !options.agents.is_empty()) })?;
+    let simulation = options.inputs.load()?;
+    simulation.check_traffic(options.traffic)?;
+    simulation.notes.iter().for_each(|note| eprintln!("{}", inert(note)));
+
+    let mut runs = Vec::new();
+    for scenario in &simulation.scenarios {
+        let play = if options.agents.is_empty() { open_loops } else { closed_loops };
+        runs.extend(play(&options, &simulation, scenario)?);
+    }
+    if options.json {
+        print(&runs.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?.join("\n"))?;
+    } else {
+        let fleet = if simulation.is_own_fleet { simulation.describe_fleet() + "\n\n" } else { String::new() };
+        print(&inert(&(fleet + describe(&runs, !options.agents.is_empty()).as_str())))?;
+    }
     if let Some(path) = &options.plot {
-        std::fs::write(path, plot::svg(&runs)).with_context(|| format!("cannot write {}", path.display()))?;
+        std::fs::write(path, plot::rates(&runs)).with_context(|| format!("cannot write {}", path.display()))?;
     }
     if let Some(error) = runs.iter().find_map(|run| run.last_script_error.as_ref()) {
         bail!("{error}\nThe script failed, so those figures are partly its fallback's.");
@@ -80,65 +82,76 @@ pub fn run(mut options: Options) -> Result<()> {
 }
 
 impl Options {
-    fn arrivals(&self, text: &str) -> Result<Vec<Arrival>> {
-        Ok(trace::parse(&self.trace.display().to_string(), text, self.block_tokens.map_or(512, u32::from))?)
+    /// Each with the name that it is shown under.
+    fn policies(&self, simulation: &Simulation, pool: &PoolModel) -> Result<Vec<(String, Arc<Policy>)>> {
+        let mut names = Vec::new();
+        if self.policy.is_empty() {
+            names.push(if simulation.is_own_fleet { OWN_POLICY } else { "cache_aware" });
+            names.push(if pool.stated.candidate.is_some() { CANDIDATE_POLICY } else { "round_robin" });
+        }
+        if self.baselines {
+            names.extend(BASELINES.iter().map(|baseline| baseline.name));
+        }
+        let named = names.into_iter().map(|name| name.parse().expect("a name with no parameters"));
+        self.policy.iter().cloned().chain(named).map(|spec| simulation.policy(&spec, pool)).collect()
     }
 }
 
-fn open_loops(options: &Options, policies: &[Arc<Policy>], text: &str) -> Result<Vec<Figures>> {
-    ensure!(!Sessions::is_their_format(text), "sessions have no times of arrival; say how many run with --agents");
-    let mut arrivals = options.arrivals(text)?;
-    arrivals.iter_mut().for_each(|arrival| arrival.stream &= !options.no_stream);
-    let workloads = options.rate.iter().map(|rate| Workload::Open { arrivals: &arrivals, rate: *rate });
-    Ok(run_all(options, policies, &Vec::from_iter(workloads)))
+fn open_loops(options: &Options, simulation: &Simulation, scenario: &Scenario) -> Result<Vec<Figures>> {
+    ensure!(simulation.sessions.is_none(), "sessions have no times of arrival; say how many run with --agents");
+    let multiplied = (options.traffic != 1.0).then(|| users::multiply(&scenario.arrivals, options.traffic));
+    let arrivals = multiplied.as_ref().unwrap_or(&scenario.arrivals);
+    let workloads = options.rate.iter().map(|rate| Workload::Open { arrivals, rate: *rate });
+    run_all(options, simulation, &scenario.pool, &Vec::from_iter(workloads))
 }
 
-fn closed_loops(options: &Options, policies: &[Arc<Policy>], text: &str) -> Result<Vec<Figures>> {
-    let mut sessions = if Sessions::is_their_format(text) {
-        let id_tokens = options.block_tokens.map_or(64, u32::from);
-        Sessions::parse(&options.trace.display().to_string(), text, id_tokens, options.shared_tokens)?
-    } else {
-        Sessions::find(&options.arrivals(text)?)
+fn closed_loops(options: &Options, simulation: &Simulation, scenario: &Scenario) -> Result<Vec<Figures>> {
+    let inputs = &options.inputs;
+    let mut sessions = match &simulation.sessions {
+        Some(text) => {
+            let id_tokens = inputs.block_tokens.map_or(64, u32::from);
+            Sessions::parse(&inputs.trace.display().to_string(), text, id_tokens, options.shared_tokens)?
+        }
+        None => Sessions::find(&scenario.arrivals),
     };
-    sessions.turns_mut().for_each(|turn| turn.stream &= !options.no_stream);
+    sessions.turns_mut().for_each(|turn| turn.stream &= !inputs.no_stream);
     let turn = &|session, index| sessions.turn(session, index);
     let seconds = options.seconds.get().into();
     let workloads =
         options.agents.iter().map(|agents| Workload::Closed { clients: agents.get().into(), seconds, turn });
-    Ok(run_all(options, policies, &Vec::from_iter(workloads)))
+    run_all(options, simulation, &scenario.pool, &Vec::from_iter(workloads))
 }
 
-/// Each policy on each workload, in that order, on every core.
-fn run_all(options: &Options, policies: &[Arc<Policy>], workloads: &[Workload]) -> Vec<Figures> {
-    let named = options.policy.iter().zip(policies);
-    let runs = Vec::from_iter(named.flat_map(|policy| workloads.iter().map(move |workload| (policy, *workload))));
+/// Each policy on each workload, in that order.
+fn run_all(
+    options: &Options,
+    simulation: &Simulation,
+    pool: &PoolModel,
+    workloads: &[Workload],
+) -> Result<Vec<Figures>> {
+    let policies = options.policies(simulation, pool)?;
+    let runs =
+        Vec::from_iter(policies.iter().flat_map(|policy| workloads.iter().map(move |workload| (policy, *workload))));
     let bar = ProgressBar::new(runs.len() as u64 * PROGRESS_STEPS);
-    let (pending, finished) = (Mutex::new(runs.into_iter().enumerate()), Mutex::new(BTreeMap::new()));
-    std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
-                while let Some((index, ((spec, policy), workload))) = { pending.lock().next() } {
-                    let mut shown = 0;
-                    let progress = |now: f64| {
-                        let reached =
-                            ((now / workload.window().end * PROGRESS_STEPS as f64) as u64).min(PROGRESS_STEPS);
-                        bar.inc(reached - std::mem::replace(&mut shown, reached));
-                    };
-                    let figures = replay::run(workload, &options.layout, policy.clone(), &Config::default(), progress);
-                    finished.lock().insert(index, Figures { policy: spec.text.clone(), ..figures });
-                }
-            });
-        }
+    let figures = parallel::map(&runs, |((name, policy), workload)| {
+        let mut shown = 0;
+        let progress = |now: f64| {
+            let reached = ((now / workload.window().end * PROGRESS_STEPS as f64) as u64).min(PROGRESS_STEPS);
+            bar.inc(reached - std::mem::replace(&mut shown, reached));
+        };
+        let figures = replay::run(*workload, pool, policy.clone(), &simulation.config, progress);
+        Figures { policy: name.clone(), pool: simulation.is_own_fleet.then(|| pool.name.clone()), ..figures }
     });
     bar.finish_and_clear();
-    finished.into_inner().into_values().collect()
+    Ok(figures)
 }
 
 fn describe(runs: &[Figures], is_closed: bool) -> String {
     let time = |seconds: f64, digits| if seconds.is_nan() { "-".into() } else { format!("{seconds:.digits$}") };
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);
     let row = |run: &Figures| {
-        let mut row = vec![run.policy.clone(), run.rate.to_string()];
+        let mut row = Vec::from_iter(run.pool.clone());
+        row.extend([run.policy.clone(), run.rate.to_string()]);
         if is_closed {
             row.extend([format!("{:.2}", run.answers_per_s), percent(run.prompt_share)]);
         }
@@ -147,9 +160,10 @@ fn describe(runs: &[Figures], is_closed: bool) -> String {
         row.extend([percent(run.hit_rate), run.errors.to_string()]);
         row
     };
+    let names: &[_] = if runs[0].pool.is_some() { &["pool", "policy"] } else { &["policy"] };
     let load: &[_] = if is_closed { &["agents", "turns/s", "within 5 s"] } else { &["rate"] };
-    let columns = [&["policy"], load, &COLUMNS].concat();
-    let table = table(&columns, 1..columns.len(), runs.iter().map(row));
-    let subject = if is_closed { "A closed loop".into() } else { format!("{} requests", runs[0].requests) };
+    let columns = [names, load, &COLUMNS].concat();
+    let table = table(&columns, names.len()..columns.len(), runs.iter().map(row));
+    let subject = if is_closed { "A closed loop".into() } else { format!("{} requests", Figures::requests_in(runs)) };
     format!("{subject}, in simulated seconds\n\n{table}")
 }

@@ -33,7 +33,7 @@ struct Weighted {
 }
 
 impl PublicModel {
-    pub(super) fn new(name: &str, stated: &ModelConfig) -> Self {
+    pub fn new(name: &str, stated: &ModelConfig) -> Self {
         let destination = |pool: &str, model: &Option<String>| Destination {
             pool: pool.into(),
             model: model.as_deref().unwrap_or(name).into(),

@@ -19,7 +19,7 @@ pub use destinations::Destinations;
 pub use ledger::{Labels, Row, Tokens};
 pub use line::Line;
 pub use metrics::{DemandToken, PoolMetrics};
-pub use recording::Recorded;
+pub use recording::{Recorded, Served};
 pub use sides::{SideFigures, quantile};
 pub use story::story;
 pub use summary::{Arrival, Attempt, Held, Summary, TargetName, Usage};

@@ -41,10 +41,8 @@ impl Telemetry {
         if let Some((path, recorded)) = to.recording.as_ref().zip(recorded)
             && (summary.status.is_success() || summary.chunks > 0)
         {
-            // A stream that reports no usage has about a token in each chunk.
-            let output_length = summary.usage.output.map_or(summary.chunks.max(1), |tokens| tokens as u32);
             let bytes = ENTRY_BYTES + size_of_val(&recorded.prefixes[..]);
-            self.recording.post(path, Recorded { output_length, ..*recorded }, bytes);
+            self.recording.post(path, recorded.finish(summary), bytes);
         }
         let summary = Arc::new(summary.clone());
         if let Some(path) = &to.access_log {

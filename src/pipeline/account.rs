@@ -9,7 +9,7 @@ use pingora::http::RequestHeader;
 
 use super::search::Search;
 use crate::clock::{self, Seconds};
-use crate::config::{Connector, Rules};
+use crate::config::{Config, Connector, Rules};
 use crate::control::{Gateway, ServedPool, Snapshot};
 use crate::engine::plan::decode_overstates_hits;
 use crate::error::excerpt;
@@ -94,11 +94,11 @@ impl Account {
     }
 
     /// Notes the prompt for the recorded trace. This settles its hashes, so it must come after the tokenizer.
-    pub fn record_prompt(&mut self, request: &Request) {
+    pub fn record_prompt(&mut self, request: &Request, pool: &Pool, config: &Config) {
         if let Some(arrival) = &self.summary.arrival
             && request.route.kind != Kind::Utility
         {
-            self.recorded = Some(Box::new(Recorded::of(request, arrival.time)));
+            self.recorded = Some(Box::new(Recorded::of(request, arrival.time, pool, config)));
         }
     }
 

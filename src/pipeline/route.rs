@@ -64,7 +64,7 @@ impl Exchange {
         self.routed(&served);
         let mut search = Search::start(&self.settings, self.client.is_trusted(), served, request, bound).await?;
         if self.settings.destinations.as_ref().is_some_and(|to| to.recording.is_some()) {
-            self.account.record_prompt(search.request());
+            self.account.record_prompt(search.request(), &search.served.pool, &self.settings.config);
         }
         search.routing.worker = holder.map(|holder| holder.worker);
         Ok(search)

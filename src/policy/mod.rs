@@ -23,5 +23,5 @@ pub use facts::{REQUEST_FACTS, TARGET_FACTS};
 pub use hook::{Hook, HookOutcome, HookStop};
 pub use program::Params;
 pub use script::{CandidatePolicy, Policy, definitions};
-pub use shipped::SHIPPED;
+pub use shipped::{BASELINES, SHIPPED};
 pub use verdict::{Choice, Effects, Selection, Verdict};

@@ -16,8 +16,21 @@ macro_rules! shipped {
     };
 }
 
+macro_rules! baselines {
+    ($($name:literal),+) => {
+        [$(Shipped {
+            name: concat!("baseline/", $name),
+            script: include_str!(concat!("../../policies/baselines/", $name, ".rhai")),
+            cases: include_str!(concat!("../../policies/baselines/", $name, ".test.toml")),
+        }),+]
+    };
+}
+
+/// Other routers' rules, for `replay` to compare with.
+pub const BASELINES: &[Shipped] = &baselines!["llm-d", "dynamo", "lmetric", "sglang-router"];
+
 pub fn find(name: &str) -> Option<&'static Shipped> {
-    SHIPPED.iter().find(|shipped| shipped.name.eq_ignore_ascii_case(name))
+    SHIPPED.iter().chain(BASELINES).find(|shipped| shipped.name.eq_ignore_ascii_case(name))
 }
 
 /// The default comes first, and the request hooks last.

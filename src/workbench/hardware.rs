@@ -1,5 +1,6 @@
-//! What a simulated worker is like.
+//! What a simulated worker is like, as flags state it.
 
+use super::profile::Profile;
 use crate::clock::Seconds;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -59,6 +60,21 @@ impl Hardware {
         delayed_percent: 100,
         slowdown: 1.0,
     };
+
+    pub(super) fn profile(&self) -> Profile {
+        Profile {
+            kv_tokens: self.kv_tokens,
+            cache_tokens: self.kv_tokens,
+            prefill_rate: f64::from(self.prefill_per_s) / self.slowdown,
+            prefill_doubles_at: f64::INFINITY,
+            step: f64::from(self.step_ms) / 1e3 * self.slowdown,
+            step_doubles_at_requests: 120.0,
+            step_doubles_at_context: 400_000.0,
+            step_tokens: self.step_tokens,
+            max_running: self.max_running,
+            delay: 0.0,
+        }
+    }
 
     /// `draw` is any number that differs from request to request.
     pub fn delays(&self, draw: u64) -> Delays {

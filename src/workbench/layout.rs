@@ -1,13 +1,10 @@
-//! The simulated fleet of a replay.
+//! The simulated fleet of a replay, where flags describe it.
 
 use std::num::NonZeroU16;
-use std::sync::Arc;
 
 use super::hardware::Hardware;
-use crate::config::{Config, Engine, PoolConfig, Role, WorkerConfig};
-use crate::fleet::Worker;
-use crate::policy::Policy;
-use crate::scheduler::{Pool, PoolState};
+use super::model::{PoolModel, WorkerModel};
+use crate::config::{PoolConfig, Role, WorkerConfig};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Layout {
@@ -34,21 +31,16 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub(super) fn pool(&self, policy: Arc<Policy>, config: &Config) -> Arc<Pool> {
+    pub fn pool(&self) -> PoolModel {
         let worker = |index: u16| {
             let role = (self.prefill > 0).then_some(if index < self.prefill { Role::Prefill } else { Role::Decode });
             let config = WorkerConfig::new(format!("http://worker-{index}").parse().expect("a URL"), role);
             let kv_tokens = self.reported_kv_tokens.or(Some(self.hardware.kv_tokens));
-            // vLLM, since it also allows `skip`.
-            Arc::new(Worker::assumed(WorkerConfig { dp_size: Some(self.dp), kv_tokens, ..config }, Engine::Vllm))
+            let slowdown = if index < self.slow { self.slow_by.get().into() } else { 1.0 };
+            let profile = Hardware { slowdown, ..self.hardware }.profile();
+            WorkerModel::assumed(WorkerConfig { dp_size: Some(self.dp), kv_tokens, ..config }, profile)
         };
         let workers = (0..self.workers.get()).map(worker).collect();
-        Pool::new("replay", (config, &PoolConfig::default()), policy, workers, PoolState::default())
-    }
-
-    /// The hardware of the rank at this position in the pool.
-    pub(super) fn hardware_at(&self, position: usize) -> Hardware {
-        let is_slow = position / usize::from(self.dp.get()) < self.slow.into();
-        Hardware { slowdown: if is_slow { self.slow_by.get().into() } else { 1.0 }, ..self.hardware }
+        PoolModel { name: "replay".into(), stated: PoolConfig::default(), workers, hardware: self.hardware }
     }
 }

@@ -43,7 +43,7 @@ impl SimulatedWorker {
     /// Serves on a free loopback port for as long as the current runtime lives.
     pub async fn start(name: String, dp_size: u16, hardware: Hardware) -> std::io::Result<SocketAddr> {
         let start = |_| {
-            let live = Arc::new(LiveRank { rank: Mutex::new(Rank::new(hardware)), wake: Notify::new() });
+            let live = Arc::new(LiveRank { rank: Mutex::new(Rank::new(hardware.profile())), wake: Notify::new() });
             tokio::spawn(live.clone().run());
             live
         };

@@ -28,9 +28,10 @@ impl Memory {
         self.used
     }
 
-    pub fn has_room_for(&self, prompt: &Prompt) -> bool {
+    /// What would be used with this prompt pinned too.
+    pub fn used_with(&self, prompt: &Prompt) -> u64 {
         let shared = leading_tokens(&prompt.blocks, |hash| self.pinned.contains_key(hash));
-        self.used + u64::from(prompt.tokens - shared) <= self.capacity
+        self.used + u64::from(prompt.tokens - shared)
     }
 
     /// Pins a prompt, and gives the tokens of it that were cached.

@@ -6,19 +6,17 @@ use std::sync::{Arc, mpsc};
 
 use foldhash::HashMap;
 use futures::FutureExt;
-use http::HeaderMap;
-use serde_json::json;
 
 use super::figures::{Answered, Figures, Tally};
 use super::hardware::Delays;
-use super::layout::Layout;
+use super::model::PoolModel;
 use super::rank::{Rank, Task};
 use super::workload::{Arrival, Workload};
 use crate::clock::Seconds;
 use crate::config::Config;
+use crate::engine::probe::reports_load;
 use crate::fleet::Lease;
 use crate::policy::Policy;
-use crate::request::Request;
 use crate::scheduler::{Driver, Outcome, Pause, Placement, Pool, Ticket, Wake};
 
 /// A decision, and each target in it, as `cargo bench` times `cache_aware`. A replay reckons with these where `serve`
@@ -62,7 +60,7 @@ struct Exchange {
 
 struct Replay<'a> {
     workload: Workload<'a>,
-    layout: &'a Layout,
+    model: &'a PoolModel,
     pool: Arc<Pool>,
     check_every: Seconds,
     now: Seconds,
@@ -85,16 +83,16 @@ struct Replay<'a> {
 /// `progress` is told of each arrival's time.
 pub fn run(
     workload: Workload,
-    layout: &Layout,
+    model: &PoolModel,
     policy: Arc<Policy>,
     config: &Config,
     mut progress: impl FnMut(Seconds),
 ) -> Figures {
     fastrand::seed(0);
-    let pool = layout.pool(policy, config);
+    let pool = model.start(policy, config);
     let mut replay = Replay {
-        ranks: (0..pool.targets.len()).map(|position| (Rank::new(layout.hardware_at(position)), false)).collect(),
-        check_every: config.health.interval.as_seconds(),
+        ranks: model.profiles().map(|profile| (Rank::new(profile), false)).collect(),
+        check_every: config.rules(&model.stated).health.interval.as_seconds(),
         now: 0.0,
         events: BinaryHeap::new(),
         exchanges: HashMap::default(),
@@ -107,7 +105,7 @@ pub fn run(
         is_checking: false,
         tally: Tally::new(workload),
         workload,
-        layout,
+        model,
         pool,
     };
     replay.start();
@@ -201,12 +199,7 @@ impl Replay<'_> {
         if !std::mem::replace(&mut self.is_checking, true) {
             self.schedule(self.now, Event::HealthCheck);
         }
-        let Arrival { route, prompt, output, stream, session, tenant, .. } = &self.exchanges[&id].arrival;
-        let body = json!({"max_tokens": output, "stream": stream, "session_id": session.map(|id| id.to_string())});
-        let request =
-            Request::parse(route, HeaderMap::new(), body.to_string().into(), tenant.as_deref().map(Into::into));
-        let request = request.expect("a valid request");
-        _ = request.prompt.set(prompt.clone());
+        let request = self.exchanges[&id].arrival.request();
         let routing = self.pool.routing(request.into(), self.now);
         match self.pool.submit(&routing, self.now) {
             Some(outcome) => self.dispatch(id, outcome),
@@ -259,9 +252,10 @@ impl Replay<'_> {
 
     fn send(&mut self, id: RequestId, lease: Lease) {
         let draw = self.exchanges[&id].turn.map_or(id, |(session, index)| session << 16 | index);
-        let delays = self.layout.hardware.delays(draw as u64);
+        let delays = self.model.hardware.delays(draw as u64);
+        let inbound = delays.inbound + self.ranks[lease.target().slot].0.profile.delay;
         self.exchange(id).leg = Some((lease, delays));
-        self.schedule(self.now + delays.inbound, Event::Reached(id));
+        self.schedule(self.now + inbound, Event::Reached(id));
     }
 
     fn first_token(&mut self, id: RequestId) {
@@ -293,7 +287,8 @@ impl Replay<'_> {
     fn check_health(&mut self) {
         let fleet = &self.pool.state.fleet;
         for (target, (rank, _)) in self.pool.targets.iter().zip(&self.ranks) {
-            fleet.reconcile(target, fleet.mark(target), Some(rank.reading()), self.now);
+            let reading = reports_load(target.worker.engine).then(|| rank.reading());
+            fleet.reconcile(target, fleet.mark(target), reading, self.now);
         }
         self.is_checking = self.exchanges.values().any(|exchange| exchange.arrived <= self.now);
         if self.is_checking {
@@ -309,7 +304,7 @@ impl Replay<'_> {
         let slot = leg.as_ref().expect("it has been sent").0.target().slot;
         let task = Task::new(id, arrival.prompt.clone(), if decode.is_some() { 1 } else { arrival.output });
         let (rank, is_stepping) = &mut self.ranks[slot];
-        rank.submit(if cached.is_some() { task.transferred() } else { task });
+        rank.submit(if cached.is_some() { task.with_work(0) } else { task });
         if !*is_stepping {
             self.start_step(slot);
         }

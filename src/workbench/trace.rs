@@ -1,12 +1,16 @@
 //! Reads a trace: a JSON line for each request, in Mooncake's format or in the one that the gateway records.
 
+use std::sync::Arc;
+
+use http::{HeaderName, HeaderValue, Method};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::workload::Arrival;
 use crate::clock::Seconds;
-use crate::error::Diagnostic;
+use crate::error::{Diagnostic, excerpt};
 use crate::observe::Recorded;
-use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher};
+use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher, Route, route};
 
 /// Beyond any model's context, and a bound on the work that one line can cause.
 pub(super) const MAX_TOKENS: u32 = 20_000_000;
@@ -20,15 +24,32 @@ impl Recorded {
         }
         let blocks = match self.version {
             0 => self.blocks_from_ids(block_tokens)?,
-            Self::VERSION => self.prefixes.iter().map(|&(hash, end)| Block { hash, end }).collect(),
+            1..=Self::VERSION => self.prefixes.iter().map(|&(hash, end)| Block { hash, end }).collect(),
             newer => return Err(format!("version {newer} of the format needs a newer shunter")),
         };
         if !blocks.iter().map(|block| block.end).chain([self.input_length]).is_sorted() {
             return Err("the prefixes do not grow towards `input_length`".into());
         }
         let prompt = Prompt { tokens: self.input_length, blocks };
-        let Self { timestamp, output_length: output, stream, session, tenant, .. } = self;
-        Ok(Arrival { stream: stream.unwrap_or(true), session, tenant, ..Arrival::new(timestamp / 1e3, prompt, output) })
+        let path = self.route.as_deref().unwrap_or(route::CHAT.path);
+        let route = Route::find(&Method::POST, path).ok_or_else(|| format!("`{}` is not a route", excerpt(path)))?;
+        let is_invalid = |(name, value): &(&String, &String)| {
+            name.parse::<HeaderName>().is_err() || value.parse::<HeaderValue>().is_err()
+        };
+        if let Some((name, _)) = self.headers.iter().find(is_invalid) {
+            return Err(format!("the header `{}` is not valid", excerpt(name)));
+        }
+        Ok(Arrival {
+            at: self.timestamp / 1e3,
+            route,
+            prompt,
+            output: self.output_length,
+            stream: self.stream.unwrap_or(true),
+            session: self.session,
+            tenant: self.tenant.clone(),
+            model: self.model.as_deref().map(Into::into),
+            line: Some(Arc::new(Self { hash_ids: Vec::new(), prefixes: Vec::new(), ..self })),
+        })
     }
 
     /// Stands in text for each id, so that the prompt is cut into blocks just as a live one would be.
@@ -72,11 +93,38 @@ pub(super) fn read_lines<Line: DeserializeOwned, T>(
     let read = |(number, line)| {
         let at =
             |column, message: &str| Diagnostic { position: Some((number, column)), ..Diagnostic::new(file, message) };
-        let line = serde_json::from_str(line).map_err(|error| {
+        let line = serde_json::from_str(line).or_else(|strict| read_leniently(line, strict)).map_err(|error| {
             let hint = if error.is_data() { "" } else { "; a trace has one JSON object on each line" };
-            at(error.column(), &format!("{}{hint}", error.to_string().split(" at line ").next().unwrap_or_default()))
+            at(
+                error.column().max(1),
+                &format!("{}{hint}", error.to_string().split(" at line ").next().unwrap_or_default()),
+            )
         })?;
         convert(line).map_err(|message| at(1, &message))
     };
     (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).map(read).collect()
+}
+
+/// Reads a line as pandas writes it, with `6758.0` for a whole number and `null` for what is absent.
+fn read_leniently<Line: DeserializeOwned>(line: &str, strict: serde_json::Error) -> serde_json::Result<Line> {
+    let written: Value = serde_json::from_str(line)?;
+    let mut tidied = written.clone();
+    tidy(&mut tidied);
+    // Only the strict error has a column.
+    if tidied == written { Err(strict) } else { serde_json::from_value(tidied) }
+}
+
+fn tidy(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(tidy),
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(tidy);
+        }
+        Value::Number(number) if number.is_f64() => match number.as_f64().filter(|float| float.fract() == 0.0) {
+            Some(whole) if (0.0..u64::MAX as f64).contains(&whole) => *value = (whole as u64).into(),
+            _ => {}
+        },
+        _ => {}
+    }
 }

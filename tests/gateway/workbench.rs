@@ -1,4 +1,4 @@
-//! `test`, `replay`, recorded traces and the demo.
+//! `test`, `replay`, `size`, recorded traces and the demo.
 
 use crate::support::*;
 
@@ -164,10 +164,232 @@ async fn a_recorded_trace_holds_no_text_and_replays_with_its_reuse() {
 }
 
 #[tokio::test]
-async fn the_first_version_of_the_trace_format_still_opens() {
-    let line = r#"{"version":1,"timestamp":T,"input_length":40,"output_length":3,"prefixes":[[7,16],[8,32]],"stream":true,"session":9,"tenant":null}"#;
-    let folder = Folder::new().file("t.jsonl", [line.replace('T', "5000.5"), line.replace('T', "1000")].join("\n"));
-    assert_eq!(replay(&folder, &["t.jsonl", "--policy", "cache_aware"]).await[0]["hit_rate"], 0.4);
+async fn every_version_of_the_trace_format_opens() {
+    for version in [1, 2] {
+        let file = format!("{}/tests/released/trace-v{version}.jsonl", env!("CARGO_MANIFEST_DIR"));
+        assert_eq!(
+            replay(&Folder::new(), &[&file, "--policy", "cache_aware", "--workers", "1"]).await[0]["hit_rate"],
+            0.4
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_trace_that_pandas_has_rewritten_opens() {
+    let line =
+        r#"{"timestamp":0.0,"input_length":6758.0,"output_length":5e1,"hash_ids":IDS,"prefixes":null,"headers":null}"#;
+    let line = line.replace("IDS", &format!("{:?}", [1.0; 14]));
+    let folder = Folder::new().file("t.jsonl", &line).file("half.jsonl", line.replace("6758.0", "6758.5"));
+    assert_eq!(replay(&folder, &["t.jsonl"]).await[0]["requests"], 1);
+    assert!(
+        folder
+            .run(&["replay", "half.jsonl"])
+            .await
+            .stderr
+            .contains("half.jsonl:1:1: invalid type: floating point `6758.5`")
+    );
+}
+
+#[tokio::test]
+async fn a_trace_keeps_what_the_script_reads_but_only_in_the_operators_words() {
+    let script = r#"fn pick(req, targets) {
+        let read = [req.header("x-user"), req.header("authorization"), req.field("user"), req.field("messages")];
+        if req.header("X-Tier") == "gold" && req.field("level") == 2 { targets.next() } else { reject(429, "no") }
+    }"#;
+    let engine = Engine::vllm().start().await;
+    let gateway = Gateway::scripted(script, &[&engine], "[telemetry]\nrecord = 't.jsonl'").await;
+    let request = gateway.post(CHAT, with(chat("confidential"), json!({"user": "confidential", "level": 2})));
+    let request = request.header("x-tier", "gold").header("x-user", "confidential").header("x-other", "gold");
+    request.header("authorization", "Bearer confidential").send().await.ok();
+    let recorded = || std::fs::read_to_string(gateway.folder.path("t.jsonl")).unwrap_or_default();
+    eventually("it is recorded", async || recorded().ends_with('\n')).await;
+    assert!(
+        ["confidential", "authorization", "x-other", "messages"].iter().all(|word| !recorded().contains(word)),
+        "{}",
+        recorded()
+    );
+
+    let runs =
+        replay(&gateway.folder, &["t.jsonl", "--config", "shunter.toml", "--admin", &gateway.admin_address]).await;
+    assert_eq!((&runs[0]["requests"], &runs[0]["errors"]), (&json!(1), &json!(0)));
+}
+
+#[tokio::test]
+async fn the_baselines_pass_their_cases_and_replay_by_name() {
+    let folder = Folder::new().file("t.jsonl", trace());
+    let run = folder.run(&["test", concat!(env!("CARGO_MANIFEST_DIR"), "/policies/baselines")]).await;
+    assert!(run.code == Some(0) && run.stdout.matches(".rhai\n").count() == 4, "{run:?}");
+    let runs = replay(&folder, &["t.jsonl", "--baselines", "--policy", "baseline/dynamo:prefill_load_scale=16"]).await;
+    assert_eq!(runs.len(), 5);
+    assert!(runs.iter().all(|run| run["hit_rate"] == 0.5 && run["errors"] == 0), "{runs:?}");
+}
+
+/// Requests of 2,000 fresh tokens, ten a second, each with the fields that `more` gives for its number.
+fn steady(count: u64, more: impl Fn(u64) -> Value) -> String {
+    let line = |number: u64| {
+        let line = json!({"version": 2, "timestamp": 100 * number, "input_length": 2000, "output_length": 5});
+        format!("{}\n", with(line, more(number)))
+    };
+    (0..count).map(line).collect()
+}
+
+/// A gateway's status, with a worker for each `gpu` label and prefill rate.
+fn status(workers: &[(&str, u32)]) -> String {
+    let target = |(number, (gpu, rate)): (usize, &(&str, u32))| {
+        json!({
+            "url": format!("http://w{number}"), "rank": 0, "role": "regular", "engine": "vllm", "state": "up",
+            "labels": {"gpu": gpu}, "measured": {"kv_tokens": 100_000, "prefill_rate": rate, "decode_rate": 1000},
+        })
+    };
+    let targets = Value::from_iter(workers.iter().enumerate().map(target));
+    json!({"pools": [{"name": "main", "policy": "cache_aware", "models": [], "targets": targets}]}).to_string()
+}
+
+#[tokio::test]
+async fn a_configs_names_lead_to_its_pools_and_their_own_policies() {
+    let config = r#"
+        [models.chat]
+        routes = [{ pool = "old", weight = 3 }, { pool = "new" }]
+        [pools.old]
+        models = ["small"]
+        api_key = { env = "NOT_SET_HERE" }
+        workers = [{ url = "http://a" }]
+        [pools.new]
+        policy = "p.rhai"
+        params = { most = 100 }
+        workers = [{ url = "http://b" }]"#;
+    let script = r#"const MOST = param("most", 9000);
+        fn pick(req, targets) { if req.tokens > MOST { reject(429, "no") } else { targets[0] } }"#;
+    let model = |number: u64| json!({"model": (["chat", "chat", "small", "gone"][number as usize % 4]), "conversation": number});
+    let folder =
+        Folder::new().file("t.jsonl", steady(400, model)).file("conf/c.toml", config).file("conf/p.rhai", script);
+    let runs = replay(&folder, &["t.jsonl", "--config", "conf/c.toml", "--policy", "config"]).await;
+    let requests = |run: usize| runs[run]["requests"].as_u64().unwrap();
+    assert!(
+        runs[0]["pool"] == "new" && (35..65).contains(&requests(0)) && requests(0) + requests(1) == 300,
+        "{runs:?}"
+    );
+    assert_eq!((&runs[0]["errors"], &runs[1]["errors"]), (&json!(requests(0)), &json!(0)));
+    let run = folder.run(&["replay", "t.jsonl", "--config", "conf/c.toml", "--pool", "new"]).await;
+    assert!(run.stderr.contains("`gone`, so its 100 requests") && run.stderr.contains("speeds are assumed"), "{run:?}");
+
+    folder.write("t.jsonl", trace());
+    assert!(
+        folder.run(&["replay", "t.jsonl", "--config", "conf/c.toml"]).await.stderr.contains("choose one with --pool")
+    );
+}
+
+#[tokio::test]
+async fn workers_have_the_speeds_that_the_gateway_learned_and_new_ones_take_after_their_labels() {
+    let config = "[pools.main]\nregistration = true\nworkers = [{ url = 'http://new', labels = { gpu = 'slow' } }]";
+    let script =
+        r#"const URL = "http://" + param("host", ""); fn pick(req, targets) { targets.only(targets.url == URL)[0] }"#;
+    let folder = Folder::new().file("t.jsonl", steady(1, |_| json!({}))).file("c.toml", config).file("p.rhai", script);
+    folder.write("s.json", status(&[("fast", 20_000), ("slow", 4000)]));
+    for (worker, seconds) in [("w0", 0.1), ("w1", 0.5), ("new", 0.5)] {
+        let policy = format!("p.rhai:host={worker}");
+        let runs = replay(&folder, &["t.jsonl", "--config", "c.toml", "--status", "s.json", "--policy", &policy]).await;
+        assert!((runs[0]["ttft_mean"].as_f64().unwrap() - seconds).abs() < 0.01, "{worker}: {runs:?}");
+    }
+    assert!(folder.run(&["replay", "t.jsonl", "--status", "c.toml"]).await.stderr.contains("not the output of"));
+}
+
+#[tokio::test]
+async fn the_times_in_a_trace_give_a_workers_speeds_whether_or_not_it_streams() {
+    for stream in [true, false] {
+        // The worker prefills 5,000 tokens a second, and takes 30 ms for a step.
+        let timed = |number: u64| {
+            let (tokens, output) = (500 + 700 * (number % 5), 2 + 3 * (number % 3));
+            let first = tokens / 5 + 30;
+            let served = json!({
+                "pool": "main", "worker": "http://a", "rank": 0, "sent_ms": 0,
+                "first_token_ms": stream.then_some(first), "duration_ms": first + 30 * (output - 1),
+            });
+            json!({"timestamp": 2000 * number, "input_length": tokens, "output_length": output, "stream": stream, "served": served})
+        };
+        let folder = Folder::new()
+            .file("t.jsonl", steady(30, timed))
+            .file("c.toml", "pools.main.workers = [{ url = 'http://a' }]");
+        let run = &replay(&folder, &["t.jsonl", "--config", "c.toml"]).await[0];
+        for (figure, seconds) in [("ttft_mean", 0.41), ("total_mean", 0.53)] {
+            assert!((run[figure].as_f64().unwrap() / seconds - 1.0).abs() < 0.05, "{run}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_hits_in_a_trace_correct_the_size_of_a_cache() {
+    // Four prompts take turns. They would fit in the stated cache, but the engine never found one cached.
+    for (cached, hit_rate) in [(0, 0.0), (2000, 0.6)] {
+        let line = |number: u64| {
+            let served = json!({
+                "pool": "main", "worker": "http://a", "rank": 0, "sent_ms": 0, "duration_ms": 90,
+                "prompt_tokens": 2000, "cached_tokens": if number < 4 { 0 } else { cached },
+            });
+            json!({"prefixes": [[number % 4, 2000]], "served": served})
+        };
+        let config = "pools.main.workers = [{ url = 'http://a', kv_tokens = 20_000 }]";
+        let folder = Folder::new().file("t.jsonl", steady(10, line)).file("c.toml", config);
+        let runs = replay(&folder, &["t.jsonl", "--config", "c.toml", "--prefill-per-s", "99000"]).await;
+        assert_eq!(runs[0]["hit_rate"], hit_rate);
+    }
+}
+
+#[tokio::test]
+async fn more_users_share_the_system_prompt_and_nothing_else() {
+    let line = |number: u64| json!({"prefixes": [[1, 500], [2 + number / 2, 2000]]});
+    let folder = Folder::new().file("t.jsonl", steady(200, line));
+    let play = async |traffic| {
+        replay(&folder, &["t.jsonl", "--workers", "1", "--prefill-per-s", "99000", "--traffic", traffic])
+            .await
+            .remove(0)
+    };
+    for (traffic, requests) in [("1", 200.0), ("3", 600.0), ("1.5", 300.0), ("0.5", 100.0)] {
+        let run = play(traffic).await;
+        // Each conversation has two turns, of which the first finds a quarter cached and the second all.
+        assert!((run["hit_rate"].as_f64().unwrap() - 0.625).abs() < 0.01, "{run}");
+        assert!((run["requests"].as_f64().unwrap() - requests).abs() < 30.0, "{run}");
+    }
+}
+
+async fn size(folder: &Folder, args: &[&str]) -> Value {
+    let run = folder.run(&[&["size", "t.jsonl", "--json"], args].concat()).await;
+    let report: Value = serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("{run:?}"));
+    assert_eq!(run.code == Some(0), report["finding"] == "enough", "{run:?}");
+    report
+}
+
+#[tokio::test]
+async fn size_grows_a_mixed_fleet_in_its_proportions() {
+    let folder = Folder::new().file("t.jsonl", steady(320, |_| json!({})));
+    folder.write("s.json", status(&[("fast", 8000), ("fast", 8000), ("slow", 4000)]));
+    let flags = ["--status", "s.json", "--rate", "2", "--p95-first-token", "1s", "--plot", "p.svg"];
+    let report = size(&folder, &flags).await;
+    // 40,000 tokens come each second. Six workers prefill just that many, and so fall behind.
+    assert_eq!(report["needed"]["regular"], 7, "{report}");
+    let answer = report["answer"].as_str().unwrap();
+    assert!(answer.contains("needs 7 workers") && answer.contains("5 with gpu=fast, 2 with gpu=slow"), "{answer}");
+    assert!(std::fs::read_to_string(folder.path("p.svg")).unwrap().contains("7 workers for pool main"));
+}
+
+#[tokio::test]
+async fn size_counts_prefill_and_decode_workers_apart() {
+    let folder = Folder::new().file("t.jsonl", steady(320, |_| json!({})));
+    let report =
+        size(&folder, &["--workers", "5", "--prefill", "1", "--p95-first-token", "1s", "--p95-per-token", "50ms"])
+            .await;
+    assert_eq!(report["needed"], json!({"prefill": 2, "decode": 1}), "{report}");
+}
+
+#[tokio::test]
+async fn size_says_when_there_is_no_answer() {
+    for (requests, goal, words) in
+        [(320, "100ms", "no number of workers"), (50, "100ms", "it has 50 requests"), (320, "5s", "at least 150 s")]
+    {
+        let report =
+            size(&Folder::new().file("t.jsonl", steady(requests, |_| json!({}))), &["--p95-first-token", goal]).await;
+        assert!(report["answer"].as_str().unwrap().contains(words) && report["needed"].is_null(), "{report}");
+    }
 }
 
 #[tokio::test]

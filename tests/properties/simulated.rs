@@ -14,7 +14,7 @@ fn layout(hardware: Hardware, reported_kv_tokens: Option<u64>) -> Layout {
 
 fn run(policy: &str, workload: Workload, layout: &Layout, config: &Config) -> Figures {
     let policy = Policy::load(policy, &Default::default(), &mut Files::default()).unwrap();
-    replay::run(workload, layout, policy.into(), config, |_| {})
+    replay::run(workload, &layout.pool(), policy.into(), config, |_| {})
 }
 
 fn prompt(session: usize, tokens: u32) -> Prompt {

@@ -139,7 +139,7 @@ impl Mix {
     fn run(&self, workload: Workload, policy: &Arc<Policy>) -> Figures {
         let mut config = Config::default();
         config.timeouts.queue.0 *= 1000;
-        replay::run(workload, &self.layout, policy.clone(), &config, |_| {})
+        replay::run(workload, &self.layout.pool(), policy.clone(), &config, |_| {})
     }
 
     /// The figures of each policy.
