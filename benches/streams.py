@@ -40,7 +40,11 @@ async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
     """Streams events that say when they were sent."""
     head = await reader.readuntil(b"\r\n\r\n")
     length = re.search(rb"content-length: (\d+)", head)
-    left = int(length[1]) if length else 0
+    if not length:
+        writer.write(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n[]")
+        writer.close()
+        return
+    left = int(length[1])
     start = await reader.readexactly(min(left, 32))
     left -= len(start)
     while left > 0:

@@ -22,7 +22,8 @@ NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; even
 http { access_log off; keepalive_requests 1000000; default_type application/json;
   client_max_body_size 0; client_body_buffer_size 8m; proxy_max_temp_file_size 0;
   upstream files { server unix:FOLDER/files.sock; keepalive 64; }
-  server { listen 127.0.0.1:28010; listen 127.0.0.1:28011; location / {
+  server { listen 127.0.0.1:28010; listen 127.0.0.1:28011;
+    location = /v1/models { return 200 []; } location / {
     proxy_pass http://files; proxy_http_version 1.1; proxy_method GET;
     proxy_pass_request_body off; proxy_set_header Content-Length "";
     proxy_set_header Connection ""; } }

@@ -1,8 +1,10 @@
 //! Notices that the config's files have changed, however they were saved, and loads them once they are still.
 
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::mpsc::UnboundedSender;
@@ -17,6 +19,9 @@ use crate::error::Diagnostic;
 const SETTLE: Duration = Duration::from_millis(100);
 /// For file systems that send no events, such as NFS.
 const POLL: Duration = Duration::from_secs(2);
+
+/// With very many files, the pause grows to this many times what reading them takes.
+const POLL_PER_READ: u32 = 500;
 
 pub type Loaded = Result<Arc<Settings>, Diagnostic>;
 
@@ -89,29 +94,39 @@ impl FileWatch {
     /// Events only say when to look. What counts is content, so a touch is no reload and no way of saving is missed.
     fn wait(&mut self, loaded: &Files) -> Wakeup {
         let mut askers = Vec::new();
+        let mut is_nudged = true;
         loop {
             askers.extend(self.asks.try_iter());
-            self.follow(loaded);
+            if is_nudged {
+                self.follow(loaded);
+            }
+            let started = Instant::now();
             let seen = loaded.reread();
-            std::thread::sleep(SETTLE);
-            if seen == *loaded && askers.is_empty() {
-                _ = self.nudges.recv_timeout(POLL);
+            let poll = POLL.max(POLL_PER_READ * started.elapsed());
+            let is_quiet = seen == *loaded && askers.is_empty();
+            if is_nudged || !is_quiet {
+                std::thread::sleep(SETTLE);
+            }
+            if is_quiet {
+                is_nudged = self.nudges.recv_timeout(poll).is_ok();
             } else if seen == loaded.reread() {
                 return Wakeup { has_changed: seen != *loaded, askers };
             }
         }
     }
 
-    /// Saving often replaces a file or repoints a symlink, so this is done before each look.
+    /// Saving often replaces a file or repoints a symlink, so this is done after each event.
     fn follow(&mut self, files: &Files) {
         let (Some(names), Some(contents)) = (&mut self.names, &mut self.contents) else { return };
         // What is missing is left to the polling.
+        let mut folders = BTreeSet::new();
         for path in files.paths() {
             _ = contents.watch(path, RecursiveMode::NonRecursive);
             let places = [std::path::absolute(path), path.canonicalize()];
-            for folder in places.iter().flatten().filter_map(|place| place.parent()) {
-                _ = names.watch(folder, RecursiveMode::NonRecursive);
-            }
+            folders.extend(places.iter().flatten().filter_map(|place| place.parent()).map(Path::to_owned));
+        }
+        for folder in folders {
+            _ = names.watch(&folder, RecursiveMode::NonRecursive);
         }
     }
 }

@@ -3,8 +3,8 @@
 
 use std::collections::hash_map::Entry;
 
-use foldhash::HashMap;
 use foldhash::fast::RandomState;
+use foldhash::{HashMap, HashSet};
 use lru::LruCache;
 use smallvec::SmallVec;
 
@@ -30,9 +30,14 @@ pub struct PrefixIndex {
     /// For each cache's id, its slot while it has one.
     slots: Vec<Option<u32>>,
     free_ids: Vec<u32>,
+    has_heard_engines: bool,
 }
 
-struct Blocks([HashMap<u64, Holders>; SHARDS]);
+struct Blocks {
+    shards: [HashMap<u64, Holders>; SHARDS],
+    /// Each block at which a shared prefix ends. They are few, so a whole prompt can be looked up here cheaply.
+    shared_ends: HashSet<u64>,
+}
 
 #[derive(Default)]
 struct Holders {
@@ -105,31 +110,63 @@ impl PrefixIndex {
 
     pub fn find(&self, prompt: &[Block]) -> Match {
         let mut found = Match { by_slot: vec![0; self.caches.len()], ..Match::default() };
-        let mut held = prompt.iter().map_while(|block| Some((self.blocks.get(block.hash)?, block.end))).peekable();
-        while let Some((holders, end)) = held.next() {
-            // Holders only drop out along a prompt, so their depth is written just where some do.
-            if held.peek().is_none_or(|(next, _)| next.caches.len() != holders.caches.len()) {
-                for slot in holders.caches.iter().filter_map(|id| self.slots[*id as usize]) {
-                    found.by_slot[slot as usize] = end;
-                }
+        let known = &prompt[..self.known_blocks(prompt)];
+        // Holders only drop out along a prompt, so a search by halves finds each place where some do.
+        let mut rest = known;
+        while let Some(holders) = rest.first().and_then(|block| self.blocks.get(block.hash)) {
+            let keeps_all = |block: &Block| self.holder_count(block) == holders.caches.len();
+            let run = self.leading(rest, keeps_all).max(1);
+            let last_holders = self.blocks.get(rest[run - 1].hash).unwrap_or(holders);
+            for slot in last_holders.caches.iter().filter_map(|id| self.slots[*id as usize]) {
+                found.by_slot[slot as usize] = rest[run - 1].end;
             }
-            if holders.forks >= SHARED_AFTER_FORKS {
-                (found.shared_tokens, found.shared_uses) = (end, holders.uses);
-            }
+            rest = &rest[run..];
+        }
+        if let Some(block) = known.iter().rfind(|block| self.blocks.shared_ends.contains(&block.hash))
+            && let Some(holders) = self.blocks.get(block.hash)
+        {
+            (found.shared_tokens, found.shared_uses) = (block.end, holders.uses);
         }
         found
     }
 
+    /// How many of a prompt's blocks some target holds, from its start.
+    fn known_blocks(&self, prompt: &[Block]) -> usize {
+        self.leading(prompt, |block| self.blocks.get(block.hash).is_some())
+    }
+
+    /// How many blocks pass a test that, by our own guesses, none passes after one has failed it. An engine that tells of
+    /// its evictions may leave a hole.
+    fn leading(&self, blocks: &[Block], passes: impl Fn(&Block) -> bool) -> usize {
+        if self.has_heard_engines {
+            blocks.iter().take_while(|block| passes(block)).count()
+        } else {
+            blocks.partition_point(passes)
+        }
+    }
+
+    fn holder_count(&self, block: &Block) -> usize {
+        self.blocks.get(block.hash).map_or(0, |holders| holders.caches.len())
+    }
+
     /// Notes that a prompt of `tokens` tokens is being served, so as to learn which prefixes are shared.
     pub fn count_use(&mut self, prompt: &[Block], tokens: u32) {
-        let known = prompt.partition_point(|block| self.blocks.get(block.hash).is_some());
-        for (index, block) in prompt[..known].iter().enumerate() {
-            let Some(holders) = self.blocks.shard(block.hash).get_mut(&block.hash) else { continue };
-            holders.uses = holders.uses.saturating_add(1);
-            // One conversation only ever grows, so a prompt that is no longer than the last belongs to another.
-            if index + 1 == known && tokens <= std::mem::replace(&mut holders.last_tokens, tokens) {
-                holders.forks = holders.forks.saturating_add(1);
+        let Some((last, before)) = prompt[..self.known_blocks(prompt)].split_last() else { return };
+        for block in before {
+            if self.blocks.shared_ends.contains(&block.hash)
+                && let Some(holders) = self.blocks.shard(block.hash).get_mut(&block.hash)
+            {
+                holders.uses = holders.uses.saturating_add(1);
             }
+        }
+        let Some(holders) = self.blocks.shard(last.hash).get_mut(&last.hash) else { return };
+        holders.uses = holders.uses.saturating_add(1);
+        // One conversation only ever grows, so a prompt that is no longer than the last belongs to another.
+        if tokens <= std::mem::replace(&mut holders.last_tokens, tokens) {
+            holders.forks = holders.forks.saturating_add(1);
+        }
+        if holders.forks >= SHARED_AFTER_FORKS {
+            self.blocks.shared_ends.insert(last.hash);
         }
     }
 
@@ -163,13 +200,13 @@ impl PrefixIndex {
 
     /// Each block at which a shared prefix ends.
     pub fn shared_ends(&self) -> Vec<u64> {
-        let blocks = self.blocks.0.iter().flatten();
-        blocks.filter(|(_, holders)| holders.forks >= SHARED_AFTER_FORKS).map(|(hash, _)| *hash).collect()
+        self.blocks.shared_ends.iter().copied().collect()
     }
 
     pub fn restore_shared_end(&mut self, hash: u64) {
         if let Some(holders) = self.blocks.shard(hash).get_mut(&hash) {
             holders.forks = SHARED_AFTER_FORKS;
+            self.blocks.shared_ends.insert(hash);
         }
     }
 
@@ -179,6 +216,7 @@ impl PrefixIndex {
 
     /// Takes the engine's word that it holds a block, until `unconfirm`.
     pub fn confirm(&mut self, slot: usize, hash: u64) {
+        self.has_heard_engines = true;
         let cache = &mut self.caches[slot];
         *cache.confirmed.entry(hash).or_default() += 1;
         self.blocks.add(hash, cache.id);
@@ -253,7 +291,12 @@ impl Cache {
     }
 
     fn remove(&mut self, blocks: &mut Blocks, hash: u64) {
-        let Some(tokens) = self.guessed.pop(&hash) else { return };
+        if let Some(tokens) = self.guessed.pop(&hash) {
+            self.let_go(blocks, hash, tokens);
+        }
+    }
+
+    fn let_go(&mut self, blocks: &mut Blocks, hash: u64, tokens: u32) {
         self.tokens -= u64::from(tokens);
         if !self.confirmed.contains_key(&hash) {
             blocks.remove(hash, self.id);
@@ -264,25 +307,25 @@ impl Cache {
     fn evict(&mut self, blocks: &mut Blocks, most: usize) {
         for _ in 0..most {
             let is_over = self.tokens > self.max_tokens || self.guessed.len() > self.max_blocks;
-            let Some((oldest, _)) = self.guessed.peek_lru().filter(|_| is_over) else { return };
-            self.remove(blocks, *oldest);
+            let Some((oldest, tokens)) = is_over.then(|| self.guessed.pop_lru()).flatten() else { return };
+            self.let_go(blocks, oldest, tokens);
         }
     }
 }
 
 impl Default for Blocks {
     fn default() -> Self {
-        Self(std::array::from_fn(|_| HashMap::default()))
+        Self { shards: std::array::from_fn(|_| HashMap::default()), shared_ends: HashSet::default() }
     }
 }
 
 impl Blocks {
     fn get(&self, hash: u64) -> Option<&Holders> {
-        self.0[hash as usize % SHARDS].get(&hash)
+        self.shards[hash as usize % SHARDS].get(&hash)
     }
 
     fn shard(&mut self, hash: u64) -> &mut HashMap<u64, Holders> {
-        &mut self.0[hash as usize % SHARDS]
+        &mut self.shards[hash as usize % SHARDS]
     }
 
     fn add(&mut self, hash: u64, cache: u32) {
@@ -296,8 +339,8 @@ impl Blocks {
     fn remove(&mut self, hash: u64, cache: u32) {
         if let Entry::Occupied(mut holders) = self.shard(hash).entry(hash) {
             holders.get_mut().caches.retain(|other| *other != cache);
-            if holders.get().caches.is_empty() {
-                holders.remove();
+            if holders.get().caches.is_empty() && holders.remove().forks >= SHARED_AFTER_FORKS {
+                self.shared_ends.remove(&hash);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use arc_swap::ArcSwapOption;
 use lru::LruCache;
@@ -14,7 +14,7 @@ use super::load::Load;
 use super::loads::Loads;
 use super::prefix::PrefixIndex;
 use super::worker::{Target, Worker};
-use crate::config::Config;
+use crate::config::{Health, Limits};
 
 /// Each lock is held for microseconds, never across a scan, a hash or a script.
 pub struct Fleet {
@@ -26,6 +26,7 @@ pub struct Fleet {
     pub live_feeds: AtomicUsize,
     observer: ArcSwapOption<Observer>,
     is_watched: AtomicBool,
+    signals: AtomicU64,
     changed: Notify,
 }
 
@@ -38,6 +39,7 @@ impl Default for Fleet {
             live_feeds: AtomicUsize::new(0),
             observer: ArcSwapOption::empty(),
             is_watched: AtomicBool::new(false),
+            signals: AtomicU64::new(0),
             changed: Notify::new(),
         }
     }
@@ -45,12 +47,12 @@ impl Default for Fleet {
 
 impl Fleet {
     /// Gives each rank of `workers` a slot: the one that it had, or else one whose last request has ended.
-    pub fn enrol(&self, workers: &[Arc<Worker>], config: &Config) -> Arc<[Target]> {
+    pub fn enrol(&self, workers: &[Arc<Worker>], limits: &Limits, rules: Health) -> Arc<[Target]> {
         let ranks = workers.iter().flat_map(|worker| (0..worker.dp_size).map(move |local| (worker, local)));
         let ranks: Vec<_> = ranks.map(|(worker, local)| (worker, local, worker.target_id(local))).collect();
         let mut loads = self.loads.lock();
         let mut index = self.index.lock();
-        loads.rules = config.health.clone();
+        loads.rules = rules;
         let now = loads.now;
 
         let mut former: HashMap<u64, usize> = (0..).zip(&loads.slots).map(|(slot, load)| (load.id, slot)).collect();
@@ -81,10 +83,10 @@ impl Fleet {
                 index.forget(slot);
             }
             load.kv_tokens = worker.kv_tokens.max(1) as f64;
-            index.resize(slot, worker.kv_tokens, config.limits.prefix_blocks / ranks.len());
+            index.resize(slot, worker.kv_tokens, limits.prefix_blocks / ranks.len());
             Target { worker: worker.clone(), local, id, slot }
         });
-        self.sticky.lock().resize(config.limits.sessions);
+        self.sticky.lock().resize(limits.sessions);
         targets.collect()
     }
 
@@ -109,8 +111,14 @@ impl Fleet {
 
     pub(super) fn signal_release(&self) {
         if self.is_watched.load(Ordering::Relaxed) {
+            self.signals.fetch_add(1, Ordering::Relaxed);
             self.signal_change();
         }
+    }
+
+    /// While the fleet is watched, this grows with each request that is placed, and each release or report of load.
+    pub fn changes(&self) -> u64 {
+        self.signals.load(Ordering::Relaxed) + self.loads.lock().picks
     }
 
     /// Ends at the next signal, or at once if there has been one since the last call.

@@ -3,13 +3,15 @@
 //! In the request's task, each token would wake a dozen of Pingora's nested futures, whose memory has long left the
 //! processor's cache.
 
-use std::io::{self, Cursor, Write};
-use std::pin::pin;
+use std::io::{self, Cursor};
+use std::pin::{Pin, pin};
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use pingora_proxy::Session;
-use tokio::io::AsyncWriteExt;
+use smallvec::SmallVec;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::{Connection, DownstreamStream};
@@ -38,16 +40,32 @@ fn swap(session: &Session, connection: Connection) -> Connection {
 
 impl LentConnection {
     async fn write_chunk(&mut self, data: Bytes) -> io::Result<()> {
-        // The kernel has a shorter path for one slice than for a list.
-        let mut chunk = Vec::with_capacity(data.len() + 20);
-        write!(chunk, "{:x}\r\n", data.len())?;
-        chunk.extend_from_slice(&data);
-        chunk.extend_from_slice(b"\r\n");
-        drop(data);
         let stream = self.connection.stream.get_mut();
-        stream.write_all(&chunk).await?;
+        // A token is framed on the stack, and nearly always written at once.
+        let unwritten = std::future::poll_fn(|context| {
+            let chunk = framed(&data);
+            let written = match Pin::new(&mut *stream).poll_write(context, &chunk) {
+                Poll::Ready(written) => written?,
+                Poll::Pending => 0,
+            };
+            Poll::Ready(io::Result::Ok(chunk[written..].to_vec()))
+        });
+        let unwritten = unwritten.await?;
+        drop(data);
+        stream.write_all(&unwritten).await?;
         stream.flush().await
     }
+}
+
+/// The kernel has a shorter path for one slice than for a list.
+fn framed(data: &[u8]) -> SmallVec<[u8; 1024]> {
+    let mut chunk = SmallVec::with_capacity(data.len() + 20);
+    let digits = (0..=data.len().max(1).ilog(16)).rev();
+    chunk.extend(digits.map(|place| b"0123456789abcdef"[data.len() >> (4 * place) & 0xf]));
+    for part in [b"\r\n", data, b"\r\n"] {
+        chunk.extend_from_slice(part);
+    }
+    chunk
 }
 
 impl BodySink for LentConnection {

@@ -103,8 +103,12 @@ pub static REQUEST_FACTS: &[RequestFact] = &[
         "Milliseconds from the end of its session's last turn to its arrival.",
         |context| history(context, |history| (context.routing.arrived - history.ended).max(0.0) * 1e3),
     ),
-    Fact::count("waited_ms", "Milliseconds since it arrived.", |context| (context.now - context.routing.arrived) * 1e3),
+    Fact::count("waited_ms", "Milliseconds since it arrived.", |context| {
+        context.effects.lock().read_clock = true;
+        (context.now - context.routing.arrived) * 1e3
+    }),
     Fact::count("waited_tokens", "Tokens that a target could have prefilled since it arrived.", |context| {
+        context.effects.lock().read_clock = true;
         context.fleet.work_clock(context.now) - context.routing.arrival_tokens
     }),
     Fact::count(
@@ -116,6 +120,7 @@ pub static REQUEST_FACTS: &[RequestFact] = &[
         context.routing.gap_tokens.min(1e15)
     }),
     Fact::count("queue_length", "Requests in the pool's queue, itself included once it waits.", |context| {
+        context.effects.lock().read_clock = true;
         context.conditions.queue_length as f64
     }),
     Fact::count("tenant_inflight", "Requests that the pool is serving for its tenant.", |context| {

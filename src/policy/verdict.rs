@@ -31,6 +31,8 @@ pub struct Effects {
     pub choice: Option<Choice>,
     /// Whether it read `queued_tokens`, which is an estimate.
     pub read_estimate: bool,
+    /// Whether it read a fact that changes while no load does, such as the time that the request has waited.
+    pub read_clock: bool,
     /// Whether it found that no target has room for the session.
     pub lacks_room: bool,
     /// Only for `explain`.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
 use redis::streams::{StreamId, StreamMaxlen, StreamReadOptions, StreamReadReply};
-use redis::{AsyncCommands, AsyncConnectionConfig, RedisResult};
+use redis::{AsyncCommands, RedisResult};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -72,9 +72,7 @@ impl Link {
     }
 
     async fn connect(&self) -> RedisResult<MultiplexedConnection> {
-        let limit = Some(STORE_TIMEOUT);
-        let config = AsyncConnectionConfig::new().set_connection_timeout(limit).set_response_timeout(limit);
-        self.store.client()?.get_multiplexed_async_connection_with_config(&config).await
+        self.store.connect(STORE_TIMEOUT).await
     }
 
     /// Removes the older half of each stream, which a full store allows, and gives the count of removed entries.

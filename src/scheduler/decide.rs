@@ -234,6 +234,7 @@ impl Picks {
             tentative_claim: last.effects.best_target().map(|position| last.claim(position, prefill.is_some())),
             ends_in: None,
             cause: last.hold_cause(),
+            is_timed: self.iter().any(|picked| picked.effects.read_clock),
         }
     }
 }

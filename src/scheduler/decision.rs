@@ -31,6 +31,8 @@ pub struct Hold {
     /// How soon its wait ends by itself, if that is known.
     pub ends_in: Option<Seconds>,
     pub cause: HoldCause,
+    /// Whether the script has read something that changes with no change of load.
+    pub is_timed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,5 +87,6 @@ impl Hold {
         tentative_claim: None,
         ends_in: None,
         cause: HoldCause::NoWorker,
+        is_timed: true,
     };
 }

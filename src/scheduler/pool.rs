@@ -91,7 +91,7 @@ impl Pool {
         workers: Vec<Arc<Worker>>,
         state: PoolState,
     ) -> Arc<Self> {
-        let targets = state.fleet.enrol(&workers, config);
+        let targets = state.fleet.enrol(&workers, &config.limits, config.rules(stated).health);
         let mut serving: HashMap<_, Vec<_>, _> = HashMap::default();
         let mut first_targets = HashMap::new();
         for (position, target) in targets.iter().enumerate() {

@@ -1,5 +1,6 @@
 //! Bytes to and from one open socket.
 
+use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -16,6 +17,12 @@ pub const MAX_HEAD: usize = 64 * 1024;
 pub const READ_BYTES: usize = 2048;
 /// After moving this much at once, a task lets other clients' tokens through.
 pub const TURN_BYTES: usize = 512 << 10;
+
+thread_local! {
+    /// Each thread reads tokens into one buffer, which is free again once they are passed on. A buffer for each stream, or
+    /// a new one, would have left the processor's cache by the next token.
+    static SPARE: RefCell<BytesMut> = RefCell::default();
+}
 
 pub struct Connection {
     pub stream: Socket,
@@ -71,16 +78,33 @@ impl Connection {
         Ok(sent_whole == Some(true))
     }
 
+    /// An empty buffer would still keep its memory from being used again.
+    pub fn release_buffer(&mut self) {
+        if self.buffer.is_empty() {
+            self.buffer = BytesMut::new();
+        }
+    }
+
     /// Reads more into the buffer, which gets room for `wanted` bytes. The end of the stream is an error.
     pub async fn fill(&mut self, wanted: usize) -> io::Result<()> {
         let read = std::future::poll_fn(|context| {
-            self.buffer.reserve(wanted);
-            let read = pin!(self.stream.read_buf(&mut self.buffer)).poll(context);
-            if self.buffer.is_empty() {
-                // By the next token this memory would have left the processor's cache, and a new buffer has not.
-                self.buffer = BytesMut::new();
+            self.release_buffer();
+            if !self.buffer.is_empty() || wanted > READ_BYTES {
+                self.buffer.reserve(wanted);
+                let read = pin!(self.stream.read_buf(&mut self.buffer)).poll(context);
+                self.release_buffer();
+                return read;
             }
-            read
+            SPARE.with_borrow_mut(|spare| {
+                if !spare.try_reclaim(READ_BYTES) {
+                    *spare = BytesMut::with_capacity(READ_BYTES);
+                }
+                let read = pin!(self.stream.read_buf(spare)).poll(context);
+                if !spare.is_empty() {
+                    self.buffer = spare.split();
+                }
+                read
+            })
         });
         match read.await? {
             0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed before the answer was complete")),

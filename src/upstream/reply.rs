@@ -127,6 +127,7 @@ impl Reply {
             && let Some(connection) = &mut self.connection
         {
             chunk = self.framing.decode(&mut connection.buffer)?;
+            connection.release_buffer();
             if self.framing == Framing::DONE {
                 self.release();
             } else if chunk.is_empty() {

@@ -83,15 +83,17 @@ fn binary<U: Clone + Send + Sync + 'static>(
     between("int", "Column").set_into_module(api, move |a: INT, b: Column| b.map(|b| operation(a as f64, b)));
 }
 
+/// These take their columns by value. Rhai would try to write one that is borrowed back to the property that it came from,
+/// and format an error on finding that it cannot.
 fn register_summaries(api: &mut Module) {
     function("min(column: Column) -> float", "The lowest value.")
-        .set_into_module(api, |column: &mut Column| column.iter().fold(f64::INFINITY, f64::min));
+        .set_into_module(api, |column: Column| column.iter().fold(f64::INFINITY, f64::min));
     function("max(column: Column) -> float", "The highest value.")
-        .set_into_module(api, |column: &mut Column| column.iter().fold(f64::NEG_INFINITY, f64::max));
+        .set_into_module(api, |column: Column| column.iter().fold(f64::NEG_INFINITY, f64::max));
     function("sum(column: Column) -> float", "The sum of the values.")
-        .set_into_module(api, |column: &mut Column| column.iter().sum::<f64>());
+        .set_into_module(api, |column: Column| column.iter().sum::<f64>());
     function("mean(column: Column) -> float", "The mean of the values.")
-        .set_into_module(api, |column: &mut Column| column.iter().sum::<f64>() / column.members.len() as f64);
+        .set_into_module(api, |column: Column| column.iter().sum::<f64>() / column.members.len() as f64);
     function("index$get$(column: Column, target: Target) -> float", "One target's value.")
         .set_into_module(api, |column: &mut Column, chosen: Chosen| column.values[chosen.position as usize]);
     function("index$get$(column: Column, index: int) -> float", "One target's value.").set_into_module(
@@ -113,11 +115,11 @@ fn register_masks(api: &mut Module) {
     function("|(a: Mask, b: Mask) -> Mask", EACH).set_into_module(api, |a: &mut Mask, b: Mask| a.zip(&b, |a, b| a | b));
     function("!(mask: Mask) -> Mask", EACH).set_into_module(api, |mask: &mut Mask| mask.map(|value| !value));
     function("any(mask: Mask) -> bool", "Whether it holds for some target.")
-        .set_into_module(api, |mask: &mut Mask| mask.iter().any(|value| value));
+        .set_into_module(api, |mask: Mask| mask.iter().any(|value| value));
     function("all(mask: Mask) -> bool", "Whether it holds for every target.")
-        .set_into_module(api, |mask: &mut Mask| mask.iter().all(|value| value));
+        .set_into_module(api, |mask: Mask| mask.iter().all(|value| value));
     function("count(mask: Mask) -> int", "For how many targets it holds.")
-        .set_into_module(api, |mask: &mut Mask| mask.iter().filter(|value| *value).count() as INT);
+        .set_into_module(api, |mask: Mask| mask.iter().filter(|value| *value).count() as INT);
     function(
         "choose(mask: Mask, yes: ?, no: ?) -> Column",
         "`yes` where it holds and `no` elsewhere: numbers or columns.",

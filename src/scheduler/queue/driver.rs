@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::last_hold::{Awaited, BACKLOGGED_TOKENS, LastHold, interval};
+use super::last_hold::{Awaited, BACKLOGGED_TOKENS, LastHold, Outlook, busy_for, interval};
 use super::line::Place;
 use super::pass::Pass;
 use crate::clock::Seconds;
@@ -52,7 +52,7 @@ struct Round {
     generation: u64,
     releases: Option<u64>,
     /// Found when it is needed, and again after each placement.
-    has_free_target: Option<bool>,
+    outlook: Option<Outlook>,
     held_tokens: Arc<Vec<f64>>,
     /// The same when the pass last paused, if tenants or kinds of traffic compete.
     held_earlier: Vec<f64>,
@@ -111,7 +111,7 @@ impl Driver {
             pass: Pass::new(&line, &state.fleet, !pool.policy.orders_tenants, self.passes, self.rotated_to),
             generation: line.generation,
             releases: state.fleet.seen().releases,
-            has_free_target: None,
+            outlook: None,
             held_tokens: Arc::default(),
             held_earlier: Vec::new(),
             places: Vec::new(),
@@ -124,7 +124,7 @@ impl Driver {
 }
 
 impl Round {
-    /// Passes over the waiters whose last holds still stand. The front of a lane is always asked.
+    /// Passes over the waiters whose last holds still stand.
     fn next_due(&mut self, pool: &Pool, now: Seconds) -> Option<Due> {
         let line = &mut *pool.state.queue.line.lock();
         loop {
@@ -133,8 +133,8 @@ impl Round {
             let Some(waiter) = line.waiters.get_mut(&id) else { continue };
             waiter.asked_in = self.pass.number;
             let depth = self.pass.depth().unwrap_or(usize::MAX);
-            if let Some(hold) = waiter.last_hold.filter(|_| depth > 0)
-                && hold.still_stands(self.generation, depth, self.has_free_target(pool, now), &pool.state.fleet, now)
+            if let Some(hold) = waiter.last_hold
+                && hold.still_stands(self.generation, depth, self.outlook(pool, now), &pool.state.fleet, now)
             {
                 self.note_hold(hold);
                 continue;
@@ -146,6 +146,7 @@ impl Round {
 
     fn ask(&mut self, pool: &Pool, Due { id, routing, deferrals, has_batch_waiting }: Due, now: Seconds) {
         let state = &pool.state;
+        let outlook = self.outlook(pool, now);
         let mut precedence = Precedence::default();
         if self.has_held && deferrals < MAX_DEFERRALS {
             precedence = Precedence { releases: self.releases, held_earlier: &self.held_earlier };
@@ -160,29 +161,37 @@ impl Round {
         drop(conditions);
         match decision {
             Ok(Decision::Go(placement)) => {
-                self.has_free_target = None;
+                self.outlook = None;
                 state.deliver(id, Ok(placement));
             }
             Ok(Decision::Refuse(refusal)) => state.deliver(id, Err(refusal)),
-            Ok(Decision::Hold(Hold { class, order, flow_key, tentative_claim, ends_in, cause })) => {
-                let hold = LastHold {
-                    awaited: tentative_claim.as_ref().map(|claim| Awaited::new(claim, &state.fleet, now)),
-                    generation: self.generation,
-                    lacks_room: cause == HoldCause::Room,
-                    ask_again_at: now + ends_in.unwrap_or_else(|| interval(now - routing.arrived, self.min_interval)),
-                };
-                self.note_hold(hold);
-                self.places.push(Place::new(class, &routing, order, id, flow_key));
-                if let Some(waiter) = state.queue.line.lock().waiters.get_mut(&id) {
-                    waiter.last_hold = Some(hold);
-                    waiter.log.note(cause, tentative_claim.as_ref().map(|claim| &claim.target), state.waiting(), now);
-                }
-            }
+            Ok(Decision::Hold(hold)) => self.hold(pool, id, &routing, &hold, outlook, now),
             Err(Deferred) => {
                 self.was_held = true;
                 self.ask_again_at = now;
                 state.queue.line.lock().defer(id);
             }
+        }
+    }
+
+    fn hold(&mut self, pool: &Pool, id: u64, routing: &RoutingRequest, hold: &Hold, outlook: Outlook, now: Seconds) {
+        let state = &pool.state;
+        let awaited = hold.tentative_claim.as_ref().map(|claim| Awaited::new(claim, &state.fleet, now));
+        let lacks_room = hold.cause == HoldCause::Room;
+        let rests_on_load = lacks_room || (hold.cause == HoldCause::Policy && !hold.is_timed);
+        let wait = hold.ends_in.unwrap_or_else(|| interval(hold, awaited, now - routing.arrived, self.min_interval));
+        let last = LastHold {
+            awaited,
+            generation: self.generation,
+            lacks_room,
+            outlook: rests_on_load.then_some(outlook),
+            ask_again_at: now + wait,
+        };
+        self.note_hold(last);
+        self.places.push(Place::new(hold.class, routing, hold.order, id, hold.flow_key));
+        if let Some(waiter) = state.queue.line.lock().waiters.get_mut(&id) {
+            waiter.last_hold = Some(last);
+            waiter.log.note(hold.cause, hold.tentative_claim.as_ref().map(|claim| &claim.target), state.waiting(), now);
         }
     }
 
@@ -197,12 +206,14 @@ impl Round {
         }
     }
 
-    fn has_free_target(&mut self, pool: &Pool, now: Seconds) -> bool {
-        *self.has_free_target.get_or_insert_with(|| {
+    fn outlook(&mut self, pool: &Pool, now: Seconds) -> Outlook {
+        *self.outlook.get_or_insert_with(|| {
+            let changes = pool.state.fleet.changes();
             let is_free = |facts: Facts| {
                 facts.excess_tokens() <= BACKLOGGED_TOKENS && !(pool.policy.reads_excess && facts.is_full())
             };
-            pool.state.fleet.column(&pool.targets, now, |facts| is_free(facts).into()).contains(&1.0)
+            let free = pool.state.fleet.column(&pool.targets, now, |facts| is_free(facts).into());
+            Outlook { changes, free_targets: free.iter().sum::<f64>() as usize }
         })
     }
 
@@ -221,12 +232,10 @@ impl Round {
         if state.waiting() == 0 {
             return Wake::OnChange;
         }
-        let until_free =
-            state.fleet.column(&pool.targets, now, |facts| match facts.excess_tokens() - BACKLOGGED_TOKENS {
-                excess if excess > 0.0 => excess / facts.prefill_rate(),
-                _ => Seconds::INFINITY,
-            });
+        let until_free = state.fleet.column(&pool.targets, now, busy_for);
         let until_due = if self.has_held { self.ask_again_at - now } else { self.min_interval };
-        Wake::OnChangeOrAfter(until_free.iter().copied().fold(until_due, f64::min).max(MIN_TICK))
+        Wake::OnChangeOrAfter(
+            until_free.iter().copied().filter(|wait| *wait > 0.0).fold(until_due, f64::min).max(MIN_TICK),
+        )
     }
 }
