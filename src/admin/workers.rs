@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use twox_hash::XxHash3_64;
 
 use crate::clock;
-use crate::config::{Role, WorkerConfig, WorkerUrl};
+use crate::config::{Period, Role, WorkerConfig, WorkerUrl};
 use crate::control::{Gateway, ServedPool};
 use crate::error::{Refusal, excerpt};
 use crate::fleet::Worker;
@@ -28,8 +28,9 @@ struct Fields {
     labels: Option<BTreeMap<String, String>>,
     priority: Option<u32>,
     cost: Option<f64>,
-    /// Not one of the router's.
+    /// These two are not the router's.
     drain: Option<bool>,
+    drain_within: Option<Period>,
 }
 
 /// Serves a call for `pools`, which all take registrations.
@@ -100,6 +101,7 @@ impl Fields {
             role: self.worker_type.or(worker.role),
             bootstrap_port: self.bootstrap_port.or(worker.bootstrap_port),
             drain: self.drain.unwrap_or(worker.drain),
+            drain_within: self.drain_within.or(worker.drain_within),
             labels,
             ..worker
         })
