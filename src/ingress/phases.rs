@@ -61,6 +61,7 @@ impl ProxyHttp for Proxy {
                 Purpose::Inference(route) => {
                     // Rank extraction: from `X-Data-Parallel-Rank`, or else from the body.
                     let request = exchange.prepare(client, route).await?;
+                    exchange.permit(&request)?;
                     exchange.reserve(&request).await?;
                     let search = exchange.route(client.head(), request).await?;
                     // Bootstrap injection: each attempt splices in the host, port and room of its own prefill target.

@@ -15,18 +15,22 @@ use crate::request::route::stored_response_id;
 use crate::request::{Kind, Request, conversation};
 
 impl Exchange {
+    /// Refuses a model that the tenant may not use. This comes before its limits are charged.
+    pub fn permit(&mut self, request: &Request) -> Result<(), Refusal> {
+        self.account.name_model(&self.pipeline.gateway.snapshot.load(), request.model.as_deref());
+        check_model(self.client.tenant.as_deref(), request)
+    }
+
     /// Finds the request's pool, and refuses what no worker there could be sent.
     pub async fn route(&mut self, head: &RequestHeader, mut request: Arc<Request>) -> Result<Search, Refusal> {
         let gateway = &self.pipeline.gateway;
         let (public, is_unknown) = {
             let snapshot = gateway.snapshot.load();
             let name = request.model.as_deref();
-            self.account.name_model(&snapshot, name);
             let public = name.and_then(|name| snapshot.public(name)).cloned();
             let is_unknown = public.is_none() && !self.account.summary.is_model_listed;
             (public, name.filter(|name| is_unknown && snapshot.is_unknown(name)))
         };
-        check_model(self.client.tenant.as_deref(), &request)?;
         if let Some(model) = is_unknown {
             Box::pin(gateway.look_for_model(model)).await;
             self.account.name_model(&gateway.snapshot.load(), Some(model));

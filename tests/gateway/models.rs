@@ -297,7 +297,7 @@ async fn a_pool_has_its_own_timeouts_retries_and_health_rules() {
 #[tokio::test]
 async fn a_tenant_sees_and_uses_only_its_models() {
     let engine = Engine::sglang().start().await;
-    let tenants = "[tenants.a]\nkeys = 'a'\nmodels = ['public']\n[tenants.b]\nkeys = 'b'\nmodels = ['m']\n";
+    let tenants = "[tenants.a]\nkeys = 'a'\nmodels = ['public']\nrequests_per_minute = 3\n[tenants.b]\nkeys = 'b'\nmodels = ['m']\n";
     let gateway = Gateway::before(&[&engine], &format!("passthrough = ['/upload']\n{ROUTE}{tenants}")).await;
     let list = gateway.get("/v1/models").key("a").send().await.ok().json();
     assert_eq!((&list["data"][0]["id"], &list["data"][1]), (&json!(NAME), &Value::Null));

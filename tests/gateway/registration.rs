@@ -71,6 +71,7 @@ async fn registered_workers_outlive_a_reload_until_the_pool_opts_out() {
     let gateway = Gateway::start(&config("round_robin", true)).await;
     let path = register(&gateway, json!({"url": added.url, "labels": {"zone": "a"}})).await;
     assert_eq!(call(&gateway, "PUT", &path, json!({"priority": 7, "drain": true})).await.status, 202);
+    call(&gateway, "PUT", &path, json!({"drain_within": "soon"})).await.refused(400, "not a time");
 
     gateway.reconfigure(&config("cache_aware", true)).await;
     gateway.reaches(&["up", "drained"]).await;

@@ -54,6 +54,7 @@ struct Round {
     /// Found when it is needed, and again after each placement.
     outlook: Option<Outlook>,
     held_tokens: Arc<Vec<f64>>,
+    held_total: f64,
     /// The same when the pass last paused, if tenants or kinds of traffic compete.
     held_earlier: Vec<f64>,
     /// These take effect at its end, so that nobody is asked twice.
@@ -113,6 +114,7 @@ impl Driver {
             releases: state.fleet.seen().releases,
             outlook: None,
             held_tokens: Arc::default(),
+            held_total: 0.0,
             held_earlier: Vec::new(),
             places: Vec::new(),
             was_held: false,
@@ -203,18 +205,20 @@ impl Round {
             let held = Arc::make_mut(&mut self.held_tokens);
             held.resize(held.len().max(slot + 1), 0.0);
             held[slot] += work;
+            self.held_total += work;
         }
     }
 
     fn outlook(&mut self, pool: &Pool, now: Seconds) -> Outlook {
-        *self.outlook.get_or_insert_with(|| {
+        let fleet = *self.outlook.get_or_insert_with(|| {
             let changes = pool.state.fleet.changes();
             let is_free = |facts: Facts| {
                 facts.excess_tokens() <= BACKLOGGED_TOKENS && !(pool.policy.reads_excess && facts.is_full())
             };
             let free = pool.state.fleet.column(&pool.targets, now, |facts| is_free(facts).into());
-            Outlook { changes, free_targets: free.iter().sum::<f64>() as usize }
-        })
+            Outlook { changes, free_targets: free.iter().sum::<f64>() as usize, held_tokens: 0.0 }
+        });
+        Outlook { held_tokens: self.held_total, ..fleet }
     }
 
     fn finish(self, pool: &Pool, now: Seconds) -> Wake {

@@ -32,6 +32,8 @@ pub struct Outlook {
     pub changes: u64,
     /// Time alone frees a target, as it works off its prefill.
     pub free_targets: usize,
+    /// The prefill that those ahead of the waiter are held with, which changes when it moves in its lane.
+    pub held_tokens: f64,
 }
 
 /// The target that the script found best, as it was then.
