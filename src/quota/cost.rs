@@ -4,7 +4,7 @@ use super::limit::Allowance;
 use crate::error::{Refusal, Retry};
 use crate::request::{Kind, Request};
 
-/// What is reserved for each answer of a request that sets no `max_tokens`.
+/// The least that is reserved for each answer of a request that sets no `max_tokens`.
 const ASSUMED_OUTPUT: u64 = 1024;
 /// A prompt is taken for too long only if it still is at this fraction of its estimate.
 const ESTIMATE_MARGIN: u64 = 2;
@@ -43,9 +43,9 @@ impl Cost {
         self.prompt.saturating_add(self.output(1))
     }
 
-    /// The tokens that are held for the request until it settles.
-    pub fn reserved(&self) -> u64 {
-        self.prompt.saturating_add(self.output(ASSUMED_OUTPUT)).min(MAX_RESERVED)
+    /// The tokens that are held for the request until it settles, where an answer with no limit has `usual_output`.
+    pub fn reserved(&self, usual_output: u64) -> u64 {
+        self.prompt.saturating_add(self.output(usual_output.max(ASSUMED_OUTPUT))).min(MAX_RESERVED)
     }
 
     /// Refuses a request that no wait would help.

@@ -11,6 +11,8 @@ use super::tally::{Tally, TallyId};
 const SETTLING_WAIT: Millis = 10_000;
 /// A request looks at its round long before this many more have passed.
 const ROUNDS_KEPT: usize = 64;
+/// The usual length of an answer is a mean over about this many.
+const ANSWERS_KEPT: u32 = 16;
 
 pub struct Ledger {
     own: Tally,
@@ -19,6 +21,9 @@ pub struct Ledger {
     isolation: Option<Isolation>,
     /// The latest, oldest first.
     rounds: VecDeque<Round>,
+    /// The mean length of the recent answers that had no `max_tokens`, and how many those are.
+    usual_output: f64,
+    answers_seen: u32,
 }
 
 /// What the others had used of each limit when the store first got a revision of this process's tally.
@@ -43,6 +48,8 @@ pub struct Reservation {
     charged: Millis,
     tokens: u64,
     needed: u64,
+    /// How many of its answers have no `max_tokens`.
+    unlimited_answers: u64,
     /// This process's own use of each limit before the request.
     own_before: [u64; 3],
 }
@@ -56,7 +63,14 @@ impl Reservation {
 
 impl Ledger {
     pub fn new(id: TallyId) -> Self {
-        Self { own: Tally::new(id), others: Vec::new(), isolation: None, rounds: VecDeque::new() }
+        Self {
+            own: Tally::new(id),
+            others: Vec::new(),
+            isolation: None,
+            rounds: VecDeque::new(),
+            usual_output: 0.0,
+            answers_seen: 0,
+        }
     }
 
     /// Admits a request if every limit has room for it. Otherwise it names the limit with the longest wait.
@@ -72,9 +86,10 @@ impl Ledger {
             return Err(exceeded);
         }
         let own_before = Limit::ALL.map(|limit| self.own.used(limit, now));
-        let tokens = cost.reserved();
+        let tokens = cost.reserved(self.usual_output as u64);
+        let unlimited_answers = if cost.max_tokens.is_none() { cost.answers } else { 0 };
         let charged = self.own.reserve(tokens, now);
-        Ok(Reservation { revision: self.own.revision, charged, tokens, needed, own_before })
+        Ok(Reservation { revision: self.own.revision, charged, tokens, needed, unlimited_answers, own_before })
     }
 
     /// Notes that the store has this `revision` of the process's tally, and that all which it then had is merged.
@@ -101,6 +116,11 @@ impl Ledger {
 
     /// Ends a request that has used this many tokens.
     pub fn settle(&mut self, reservation: Reservation, used: u64, now: Millis) {
+        if reservation.unlimited_answers > 0 && used > 0 {
+            let output = used.saturating_sub(reservation.needed) as f64 / reservation.unlimited_answers as f64;
+            self.answers_seen = ANSWERS_KEPT.min(self.answers_seen + 1);
+            self.usual_output += (output - self.usual_output) / f64::from(self.answers_seen);
+        }
         self.own.release(reservation.charged, 0, reservation.tokens, used, now);
     }
 

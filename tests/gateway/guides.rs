@@ -111,9 +111,8 @@ async fn each_team_has_its_own_models_limits_cache_and_bill() {
     let ask = |key, model| gateway.post(CHAT, conversation(model, &["hi"])).key(key);
 
     ask("unknown", "llama-8b").send().await.refused(401, "key");
-    // A request for a forbidden model is the first of the minute's 60.
     ask("r", "llama-70b").send().await.refused(403, "llama-70b");
-    for _ in 1..60 {
+    for _ in 0..60 {
         ask("r", "llama-8b").send().await.ok();
     }
     let salt = engines[0].last().json["cache_salt"].clone();
@@ -122,10 +121,10 @@ async fn each_team_has_its_own_models_limits_cache_and_bill() {
     ask("p", "llama-8b").header("x-priority", "batch").send().await.ok();
     assert_ne!(engines[0].last().json["cache_salt"], salt);
 
-    let lines = gateway.access_log(64).await;
+    let lines = gateway.access_log(65).await;
     let tokens = |line: &Value| ["prompt_tokens", "output_tokens"].map(|field| line[field].as_u64().unwrap_or(0));
     let bill = |team: &str| lines.iter().filter(|line| line["tenant"] == team).flat_map(tokens).sum::<u64>();
-    assert_eq!([bill("research"), bill("product")], [590, 20]);
+    assert_eq!([bill("research"), bill("product")], [600, 20]);
     assert_eq!(lines.iter().filter(|line| line["tag"] == "batch").count(), 1);
 }
 

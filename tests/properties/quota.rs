@@ -69,7 +69,7 @@ fn gateways_together_never_pass_a_limit_however_their_steps_interleave() {
             for _ in 0..rng.usize(..8) {
                 let (gateway, cost) = (rng.usize(..ledgers.len()), cost(rng));
                 let reserved = ledgers[gateway].reserve(&allowance, &cost, now);
-                unconfirmed.extend(reserved.map(|reservation| (gateway, reservation, rng.u64(..=cost.reserved()))));
+                unconfirmed.extend(reserved.map(|reservation| (gateway, reservation, rng.u64(..=cost.reserved(0)))));
             }
             rng.shuffle(&mut unconfirmed);
             for (gateway, reservation, tokens) in unconfirmed {
@@ -151,7 +151,7 @@ fn the_wait_in_a_refusal_is_neither_short_nor_long() {
                 ledger.reserve(&allowance, &cost, now).expect("it fits after the wait")
             });
             // An answer may be longer than was reserved for.
-            ledger.settle(reservation, rng.u64(..2 * cost.reserved()), now);
+            ledger.settle(reservation, rng.u64(..2 * cost.reserved(0)), now);
         }
     });
 }
@@ -176,4 +176,17 @@ fn a_clock_that_is_set_back_locks_nobody_out() {
     let _open = ledger.reserve(&allowance, &Cost::default(), now).unwrap();
     assert!(ledger.reserve(&allowance, &Cost::default(), now - 1000).is_err());
     assert!(ledger.reserve(&allowance, &Cost::default(), now - 60 * MINUTE).is_ok());
+}
+
+#[test]
+fn a_burst_of_long_answers_with_no_limit_passes_the_days_limit_by_at_most_one() {
+    for output in [10, 1024, 8000, 30_000] {
+        let allowance = Allowance { tokens_per_day: 200_000.try_into().ok(), ..Allowance::default() };
+        let (mut ledger, now) = (Ledger::new(0), 20_000 * DAY);
+        let cost = Cost { prompt: 100, answers: 1, max_tokens: None };
+        let first = ledger.reserve(&allowance, &cost, now).unwrap();
+        ledger.settle(first, 100 + output, now);
+        let burst = std::iter::from_fn(|| ledger.reserve(&allowance, &cost, now).ok()).count() as u64;
+        assert_eq!(burst, (200_000 - 100 - output).div_ceil(100 + output.max(1024)), "{output}");
+    }
 }
