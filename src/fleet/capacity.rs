@@ -20,11 +20,22 @@ pub struct Probe {
     /// The size of cache that it took to keep its context, as a multiple of the reported one.
     pub depth: f64,
     pub is_hit: bool,
+    /// Whether the answer has shown that. Until it does, `is_hit` is only what was expected.
+    pub is_seen: bool,
+}
+
+impl Probe {
+    pub fn saw(&mut self, is_hit: bool) {
+        self.is_hit = is_hit;
+        self.is_seen = true;
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Capacity {
     limit: Option<f64>,
+    /// The last limit that rested on what was seen.
+    seen_limit: Option<f64>,
     /// Set once nothing has been found cached at any depth, until something is.
     is_useless: bool,
     probes: Vec<Probe>,
@@ -41,10 +52,18 @@ impl Capacity {
         self.limit.is_some_and(|limit| limit < NEAR)
     }
 
+    /// Where nothing will tell, a cache is taken to hold what it was last seen to, or else what its engine reports.
+    pub fn probe(&self, depth: f64) -> Probe {
+        Probe { depth, is_hit: depth <= self.seen_limit.unwrap_or(1.0), is_seen: false }
+    }
+
     pub fn add(&mut self, probe: Probe) {
         self.probes.push(probe);
         if self.probes.len() == PROBES_PER_ESTIMATE {
             self.estimate();
+            if 2 * self.probes.iter().filter(|probe| probe.is_seen).count() > PROBES_PER_ESTIMATE {
+                self.seen_limit = self.limit;
+            }
             self.probes.clear();
         }
     }

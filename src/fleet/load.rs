@@ -157,6 +157,11 @@ impl Facts<'_> {
         self.load.turn
     }
 
+    /// Changes whenever it is given a request.
+    pub fn last_pick(self) -> u64 {
+        self.load.last_pick
+    }
+
     /// Changes whenever it is given a request or gives load back.
     pub fn version(self) -> u64 {
         self.load.last_pick + self.load.last_release

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::capacity::{self, Probe};
+use super::capacity;
 use super::context::{Footprint, History};
 use super::loads::Loads;
 use super::prefix::Match;
@@ -42,8 +42,7 @@ impl Loads {
             self.slots[home].residents.resume(anchor).filter(|_| home == slot)
         });
         let load = &mut self.slots[slot];
-        // Where nothing will tell, the engine is taken to hold what it reports.
-        let probe = resumed.map(|tokens| tokens / load.kv_tokens).map(|depth| Probe { depth, is_hit: depth <= 1.0 });
+        let probe = resumed.map(|tokens| self.sessions.capacity.probe(tokens / load.kv_tokens));
         load.residents.start(&footprint);
         self.expire(slot, now);
         let expected = f64::from(history.tokens.min(footprint.tokens()).saturating_sub(footprint.prefix_tokens));

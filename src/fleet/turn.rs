@@ -38,7 +38,7 @@ impl Turn {
         let new_tokens = f64::from(self.footprint.own_tokens) - self.expected;
         let missed = MISSED_SHARE * self.expected / model.rate;
         if let Some(delay) = model.delay.filter(|delay| missed > TELLING_DELAYS * delay) {
-            probe.is_hit = latency < delay + (ahead + new_tokens) / model.rate + missed;
+            probe.saw(latency < delay + (ahead + new_tokens) / model.rate + missed);
         }
         probe.is_hit
     }
@@ -47,7 +47,7 @@ impl Turn {
     pub fn saw_cached_share(&mut self, share: f64) {
         if let Some(probe) = &mut self.probe {
             let cached = share * f64::from(self.footprint.tokens()) - f64::from(self.footprint.prefix_tokens);
-            probe.is_hit = cached > (1.0 - MISSED_SHARE) * self.expected;
+            probe.saw(cached > (1.0 - MISSED_SHARE) * self.expected);
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::fleet::Learned;
 
 pub const FILE_VARIABLE: &str = "SHUNTER_UPGRADE_LEARNED";
 /// The file's first byte. It rises whenever `Learned` or the hashing of prompts changes.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// An upgrade goes ahead without the file, since all that it holds is learned again in time.
 pub async fn save(gateway: &Gateway) -> Option<NamedTempFile> {

@@ -30,7 +30,7 @@ fn agent_turn(session: usize, index: usize) -> Option<Arrival> {
 }
 
 #[test]
-fn agents_that_outgrow_the_caches_get_twice_the_turns_whatever_the_engines_report() {
+fn agents_that_outgrow_the_caches_get_thrice_the_turns_whatever_the_engines_report() {
     let hardware = Hardware { kv_tokens: 1_000_000, ..Hardware::USUAL };
     let play = |policy, stream, reported, pause_scale: f64| {
         let turn = &|session, index| {
@@ -42,7 +42,7 @@ fn agents_that_outgrow_the_caches_get_twice_the_turns_whatever_the_engines_repor
     let plain = play("least_loaded", true, None, 1.0).answers_per_s;
     for case in [(false, None, 1.0), (true, Some(400_000), 1.0), (true, Some(2_000_000), 1.0), (true, None, 0.0)] {
         let Figures { answers_per_s, ttft_max, errors, .. } = play("cache_aware", case.0, case.1, case.2);
-        assert!(answers_per_s > 2.0 * plain && ttft_max < 360.0, "{case:?}: {answers_per_s} {plain} {ttft_max}");
+        assert!(answers_per_s > 3.0 * plain && ttft_max < 360.0, "{case:?}: {answers_per_s} {plain} {ttft_max}");
         assert_eq!(errors, 0);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::last_hold::{Awaited, BACKLOGGED_TOKENS, LastHold, Outlook, busy_for, interval};
+use super::last_hold::{Awaited, BACKLOGGED_TOKENS, LastHold, Outlook, SlotSet, busy_for, next_ask};
 use super::line::Place;
 use super::pass::Pass;
 use crate::clock::Seconds;
@@ -55,6 +55,7 @@ struct Round {
     outlook: Option<Outlook>,
     held_tokens: Arc<Vec<f64>>,
     held_total: f64,
+    has_newcomers: bool,
     /// The same when the pass last paused, if tenants or kinds of traffic compete.
     held_earlier: Vec<f64>,
     /// These take effect at its end, so that nobody is asked twice.
@@ -115,6 +116,7 @@ impl Driver {
             outlook: None,
             held_tokens: Arc::default(),
             held_total: 0.0,
+            has_newcomers: !line.fresh.is_empty(),
             held_earlier: Vec::new(),
             places: Vec::new(),
             was_held: false,
@@ -134,9 +136,8 @@ impl Round {
             self.was_held = false;
             let Some(waiter) = line.waiters.get_mut(&id) else { continue };
             waiter.asked_in = self.pass.number;
-            let depth = self.pass.depth().unwrap_or(usize::MAX);
             if let Some(hold) = waiter.last_hold
-                && hold.still_stands(self.generation, depth, self.outlook(pool, now), &pool.state.fleet, now)
+                && hold.still_stands(self.generation, self.depth(), self.outlook(pool, now), &pool.state.fleet, now)
             {
                 self.note_hold(hold);
                 continue;
@@ -181,13 +182,14 @@ impl Round {
         let awaited = hold.tentative_claim.as_ref().map(|claim| Awaited::new(claim, &state.fleet, now));
         let lacks_room = hold.cause == HoldCause::Room;
         let rests_on_load = lacks_room || (hold.cause == HoldCause::Policy && !hold.is_timed);
-        let wait = hold.ends_in.unwrap_or_else(|| interval(hold, awaited, now - routing.arrived, self.min_interval));
+        let unprompted = || next_ask(hold, awaited, self.depth(), now - routing.arrived, self.min_interval, now);
         let last = LastHold {
             awaited,
             generation: self.generation,
             lacks_room,
             outlook: rests_on_load.then_some(outlook),
-            ask_again_at: now + wait,
+            asked_at: now,
+            ask_again_at: hold.ends_in.map_or_else(unprompted, |wait| now + wait),
         };
         self.note_hold(last);
         self.places.push(Place::new(hold.class, routing, hold.order, id, hold.flow_key));
@@ -195,6 +197,11 @@ impl Round {
             waiter.last_hold = Some(last);
             waiter.log.note(hold.cause, hold.tentative_claim.as_ref().map(|claim| &claim.target), state.waiting(), now);
         }
+    }
+
+    /// How many of its lane are ahead of the waiter that is being asked about, as far as the pass knows.
+    fn depth(&self) -> usize {
+        self.pass.depth().unwrap_or(usize::MAX)
     }
 
     fn note_hold(&mut self, hold: LastHold) {
@@ -216,7 +223,9 @@ impl Round {
                 facts.excess_tokens() <= BACKLOGGED_TOKENS && !(pool.policy.reads_excess && facts.is_full())
             };
             let free = pool.state.fleet.column(&pool.targets, now, |facts| is_free(facts).into());
-            Outlook { changes, free_targets: free.iter().sum::<f64>() as usize, held_tokens: 0.0 }
+            let free = pool.targets.iter().zip(&*free).filter(|(_, is_free)| **is_free > 0.0);
+            let free_targets = free.fold(SlotSet::default(), |set, (target, _)| set.with(target.slot));
+            Outlook { changes, free_targets, has_newcomers: self.has_newcomers, held_tokens: 0.0 }
         });
         Outlook { held_tokens: self.held_total, ..fleet }
     }
