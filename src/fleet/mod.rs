@@ -17,6 +17,7 @@ mod loads;
 mod measured;
 mod pace;
 mod prefix;
+mod recency;
 mod reported;
 mod residents;
 mod room;

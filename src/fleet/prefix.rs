@@ -3,11 +3,10 @@
 
 use std::collections::hash_map::Entry;
 
-use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
-use lru::LruCache;
 use smallvec::SmallVec;
 
+use super::recency::{FRONT, Place, Recency};
 use crate::request::Block;
 
 /// A prefix counts as shared once this many prompts have parted from it at the same place.
@@ -41,8 +40,8 @@ struct Blocks {
 
 #[derive(Default)]
 struct Holders {
-    /// Sorted.
-    caches: SmallVec<[u32; 2]>,
+    /// Each one's id, in order, with the block's place among its guesses. That is `FRONT` if it is only confirmed.
+    caches: SmallVec<[(u32, Place); 2]>,
     /// The length of the last prompt whose known part ended here.
     last_tokens: u32,
     /// How many such prompts were not the next turn of the one before.
@@ -53,13 +52,17 @@ struct Holders {
 
 struct Cache {
     id: u32,
-    /// The tokens in each block.
-    guessed: LruCache<u64, u32, RandomState>,
-    tokens: u64,
+    guessed: Recency,
     max_tokens: u64,
     max_blocks: usize,
     /// Blocks that the engine says it holds, and how many times. They do not age.
     confirmed: HashMap<u64, u32>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Guess {
+    Keep,
+    Drop,
 }
 
 /// How much of one prompt the targets hold.
@@ -94,7 +97,7 @@ impl Match {
 
 impl PrefixIndex {
     pub fn entries(&self) -> usize {
-        self.caches.iter().map(|cache| cache.guessed.len()).sum()
+        self.caches.iter().map(|cache| cache.guessed.blocks()).sum()
     }
 
     /// Sets what a slot may hold.
@@ -117,7 +120,7 @@ impl PrefixIndex {
             let keeps_all = |block: &Block| self.holder_count(block) == holders.caches.len();
             let run = self.leading(rest, keeps_all).max(1);
             let last_holders = self.blocks.get(rest[run - 1].hash).unwrap_or(holders);
-            for slot in last_holders.caches.iter().filter_map(|id| self.slots[*id as usize]) {
+            for slot in last_holders.caches.iter().filter_map(|(id, _)| self.slots[*id as usize]) {
                 found.by_slot[slot as usize] = rest[run - 1].end;
             }
             rest = &rest[run..];
@@ -173,12 +176,9 @@ impl PrefixIndex {
     pub fn insert(&mut self, slot: usize, prompt: &[Block]) {
         let Some(cache) = self.caches.get_mut(slot) else { return };
         let fitting = prompt.partition_point(|block| u64::from(block.end) <= cache.max_tokens).min(cache.max_blocks);
-        let before = cache.guessed.len();
-        for (index, block) in prompt[..fitting].iter().enumerate().rev() {
-            let tokens = block.end - index.checked_sub(1).map_or(0, |before| prompt[before].end);
-            cache.store(&mut self.blocks, block.hash, tokens);
-        }
-        let stored = cache.guessed.len() - before;
+        let before = cache.guessed.blocks();
+        cache.store(&mut self.blocks, &prompt[..fitting]);
+        let stored = cache.guessed.blocks() - before;
         // A new block can be sixteen times the size of an old one.
         cache.evict(&mut self.blocks, 16 * DROPPED_PER_STORE * stored);
         self.drop_retired(DROPPED_PER_STORE * stored);
@@ -186,14 +186,14 @@ impl PrefixIndex {
 
     /// Each guessed block's hash and own tokens, oldest first.
     pub fn guesses(&self, slot: usize) -> Vec<(u64, u32)> {
-        self.caches[slot].guessed.iter().rev().map(|(hash, tokens)| (*hash, *tokens)).collect()
+        self.caches[slot].guessed.oldest_first().collect()
     }
 
     /// Enters another index's `guesses`.
     pub fn restore(&mut self, slot: usize, guesses: &[(u64, u32)]) {
         let cache = &mut self.caches[slot];
-        for (hash, tokens) in guesses {
-            cache.store(&mut self.blocks, *hash, *tokens);
+        for &(hash, tokens) in guesses {
+            cache.store(&mut self.blocks, &[Block { hash, end: tokens }]);
         }
         cache.evict(&mut self.blocks, usize::MAX);
     }
@@ -211,7 +211,7 @@ impl PrefixIndex {
     }
 
     pub fn remove(&mut self, slot: usize, hash: u64) {
-        self.caches[slot].remove(&mut self.blocks, hash);
+        self.caches[slot].release(&mut self.blocks, hash, Guess::Drop);
     }
 
     /// Takes the engine's word that it holds a block, until `unconfirm`.
@@ -230,12 +230,7 @@ impl PrefixIndex {
         *times.get_mut() -= 1;
         if *times.get() == 0 {
             times.remove();
-            if evicted {
-                cache.remove(&mut self.blocks, hash);
-            }
-            if !cache.guessed.contains(&hash) {
-                self.blocks.remove(hash, cache.id);
-            }
+            cache.release(&mut self.blocks, hash, if evicted { Guess::Drop } else { Guess::Keep });
         }
     }
 
@@ -257,9 +252,9 @@ impl PrefixIndex {
         let Some(cache) = self.retired.last_mut() else { return };
         (cache.max_tokens, cache.max_blocks) = (0, 0);
         cache.evict(&mut self.blocks, most);
-        if cache.guessed.is_empty() {
+        if cache.guessed.blocks() == 0 {
             for (hash, _) in cache.confirmed.extract_if(|_, _| true).take(most) {
-                self.blocks.remove(hash, cache.id);
+                self.blocks.remove_if(hash, cache.id, |_| true);
             }
         }
         if let Some(empty) = self.retired.pop_if(|cache| cache.is_empty()) {
@@ -273,42 +268,49 @@ impl PrefixIndex {
             self.slots.len() as u32 - 1
         });
         self.slots[id as usize] = Some(slot as u32);
-        let guessed = LruCache::unbounded_with_hasher(RandomState::default());
-        Cache { id, guessed, tokens: 0, max_tokens: 0, max_blocks: 0, confirmed: HashMap::default() }
+        Cache { id, guessed: Recency::default(), max_tokens: 0, max_blocks: 0, confirmed: HashMap::default() }
     }
 }
 
 impl Cache {
     fn is_empty(&self) -> bool {
-        self.guessed.is_empty() && self.confirmed.is_empty()
+        self.guessed.blocks() == 0 && self.confirmed.is_empty()
     }
 
-    fn store(&mut self, blocks: &mut Blocks, hash: u64, tokens: u32) {
-        if self.guessed.put(hash, tokens).is_none() {
-            self.tokens += u64::from(tokens);
-            blocks.add(hash, self.id);
+    /// Makes a prompt's blocks the most recently used, with its start before its end.
+    fn store(&mut self, blocks: &mut Blocks, prompt: &[Block]) {
+        let (mut newer, mut index) = (FRONT, 0);
+        while let Some(block) = prompt.get(index) {
+            let place = blocks.add(block.hash, self.id);
+            if *place == FRONT {
+                let start = prompt[..index].last().map_or(0, |before| before.end);
+                *place = self.guessed.insert_after(newer, block.hash, block.end - start);
+                newer = *place;
+            } else {
+                let moved_too;
+                (newer, moved_too) = self.guessed.move_after(newer, *place, &prompt[index + 1..]);
+                index += moved_too;
+            }
+            index += 1;
         }
     }
 
-    fn remove(&mut self, blocks: &mut Blocks, hash: u64) {
-        if let Some(tokens) = self.guessed.pop(&hash) {
-            self.let_go(blocks, hash, tokens);
-        }
-    }
-
-    fn let_go(&mut self, blocks: &mut Blocks, hash: u64, tokens: u32) {
-        self.tokens -= u64::from(tokens);
-        if !self.confirmed.contains_key(&hash) {
-            blocks.remove(hash, self.id);
-        }
+    /// Stops holding a block, unless it is confirmed or is a guess that is kept.
+    fn release(&mut self, blocks: &mut Blocks, hash: u64, guess: Guess) {
+        blocks.remove_if(hash, self.id, |place| {
+            if guess == Guess::Drop && *place != FRONT {
+                self.guessed.remove(std::mem::replace(place, FRONT));
+            }
+            *place == FRONT && !self.confirmed.contains_key(&hash)
+        });
     }
 
     /// Drops the oldest guesses, but at most `most`, until the rest fit.
     fn evict(&mut self, blocks: &mut Blocks, most: usize) {
         for _ in 0..most {
-            let is_over = self.tokens > self.max_tokens || self.guessed.len() > self.max_blocks;
-            let Some((oldest, tokens)) = is_over.then(|| self.guessed.pop_lru()).flatten() else { return };
-            self.let_go(blocks, oldest, tokens);
+            let is_over = self.guessed.tokens() > self.max_tokens || self.guessed.blocks() > self.max_blocks;
+            let Some(oldest) = self.guessed.oldest().filter(|_| is_over) else { return };
+            self.release(blocks, oldest, Guess::Drop);
         }
     }
 }
@@ -328,20 +330,28 @@ impl Blocks {
         &mut self.shards[hash as usize % SHARDS]
     }
 
-    fn add(&mut self, hash: u64, cache: u32) {
+    /// Makes a cache one of a block's holders, and gives the block's place there.
+    fn add(&mut self, hash: u64, cache: u32) -> &mut Place {
         let Holders { caches, uses, .. } = self.shard(hash).entry(hash).or_default();
-        if let Err(place) = caches.binary_search(&cache) {
-            caches.insert(place, cache);
+        let index = caches.binary_search_by_key(&cache, |(id, _)| *id).unwrap_or_else(|index| {
+            caches.insert(index, (cache, FRONT));
             *uses = 0;
-        }
+            index
+        });
+        &mut caches[index].1
     }
 
-    fn remove(&mut self, hash: u64, cache: u32) {
-        if let Entry::Occupied(mut holders) = self.shard(hash).entry(hash) {
-            holders.get_mut().caches.retain(|other| *other != cache);
-            if holders.get().caches.is_empty() && holders.remove().forks >= SHARED_AFTER_FORKS {
-                self.shared_ends.remove(&hash);
-            }
+    /// Takes a cache from a block's holders, if `is_gone` says so on seeing the block's place there.
+    fn remove_if(&mut self, hash: u64, cache: u32, is_gone: impl FnOnce(&mut Place) -> bool) {
+        let Entry::Occupied(mut holders) = self.shard(hash).entry(hash) else { return };
+        let caches = &mut holders.get_mut().caches;
+        if let Ok(index) = caches.binary_search_by_key(&cache, |(id, _)| *id)
+            && is_gone(&mut caches[index].1)
+        {
+            caches.remove(index);
+        }
+        if caches.is_empty() && holders.remove().forks >= SHARED_AFTER_FORKS {
+            self.shared_ends.remove(&hash);
         }
     }
 }

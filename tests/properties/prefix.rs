@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use fastrand::Rng;
 use shunter::fleet::PrefixIndex;
 use shunter::request::{Block, mix};
@@ -70,6 +72,23 @@ fn a_forgotten_target_holds_nothing_at_once_and_takes_nothing_from_the_others() 
                 index.insert(slot, &prompt);
                 caches[slot].extend(prompt.iter().map(|block| block.hash));
             }
+        }
+    });
+}
+
+#[test]
+fn a_trace_that_repeats_a_hash_within_a_prompt_has_it_stored_once() {
+    for_seeds(200, |rng| {
+        let mut index = PrefixIndex::default();
+        index.resize(0, u64::MAX, 1000);
+        let mut stored = BTreeSet::new();
+        for _ in 0..20 {
+            let prompt = Vec::from_iter((1..=rng.u32(..12)).map(|end| Block { hash: rng.u64(..6), end }));
+            index.insert(0, &prompt);
+            stored.extend(prompt.iter().map(|block| block.hash));
+            let mut held = Vec::from_iter(index.guesses(0).into_iter().map(|(hash, _)| hash));
+            held.sort_unstable();
+            assert_eq!(held, Vec::from_iter(stored.iter().copied()));
         }
     });
 }
