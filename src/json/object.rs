@@ -7,17 +7,20 @@ use std::sync::OnceLock;
 use bytes::Bytes;
 use smallvec::{SmallVec, smallvec};
 
-use super::scan::{Error, Token, walk};
+use super::scan::{Error, KnownString, Token, walk, walk_again};
 use super::text::unescape;
 
 /// Fields are found by a linear search, which this keeps short. Real requests have under a hundred.
 pub const MAX_FIELDS: usize = 4096;
+/// Where a string of this size ends is worth noting, so that reading the prompt need not scan it again.
+const LONG_STRING: usize = 1024;
 
 /// A valid JSON object and where its top-level fields lie. Changes are kept beside its text, which is never copied for them.
 #[derive(Default)]
 pub struct Object {
     text: Bytes,
     fields: Vec<Field>,
+    long_strings: Vec<KnownString>,
     added: Vec<Added>,
     is_changed: bool,
     /// The text with its changes, if anything has needed that in one piece.
@@ -75,14 +78,26 @@ impl Object {
             return Err(Error::new("expected an object", text.len() - text.trim_ascii_start().len()));
         }
         let (mut fields, mut key) = (Vec::with_capacity(8), 0..0);
-        children(&text, |token, span| match token {
+        let mut long_strings = Vec::new();
+        let mut add_field = children(|token, span| match token {
             Token::Key => key = span,
             _ if fields.len() > MAX_FIELDS => {}
             _ => fields.push(Field::new(&text, key.clone(), span)),
-        })?;
+        });
+        walk(
+            &text,
+            #[inline(always)]
+            |token, span, depth| {
+                if matches!(token, Token::String { .. }) && span.len() >= LONG_STRING {
+                    long_strings.push(KnownString { span: span.clone(), token });
+                }
+                add_field(token, span, depth);
+            },
+        )?;
+        drop(add_field);
         match fields.get(MAX_FIELDS) {
             Some(extra) => Err(Error::new("more than 4096 top-level fields", extra.key.start)),
-            None => Ok(Self { text, fields, ..Self::default() }),
+            None => Ok(Self { text, fields, long_strings, ..Self::default() }),
         }
     }
 
@@ -118,6 +133,14 @@ impl Object {
     pub fn nested(&self, value: Value) -> Option<Self> {
         let is_in_text = self.text.as_ptr_range().contains(&value.0.as_ptr());
         Self::parse(if is_in_text { self.text.slice_ref(value.0) } else { Bytes::copy_from_slice(value.0) }).ok()
+    }
+
+    /// Does what `walk` does for a valid value, which is quicker if that is a part of this object's text.
+    #[inline(always)]
+    pub fn walk(&self, value: &[u8], visit: impl FnMut(Token, Range<usize>, usize)) {
+        let offset = value.first().and_then(|first| self.text.element_offset(first));
+        let known = if offset.is_some() { &self.long_strings[..] } else { &[] };
+        walk_again(value, offset.unwrap_or(0), known, visit).expect("a value is valid JSON");
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&[u8], Value<'_>)> {
@@ -212,31 +235,28 @@ impl<'a> Value<'a> {
             _ => visit(&name, Self(&text[span])),
         };
         if text.starts_with(b"{") {
-            children(text, visit).expect("a value is valid JSON");
+            walk(text, children(visit)).expect("a value is valid JSON");
         }
     }
 
     /// Visits an array's items, or the value itself if it is no array. Runs of integers come as one item.
     pub fn for_each_item(self, mut visit: impl FnMut(Value<'a>)) {
         match self.inside_array() {
-            Some(_) => children(self.0, |_, span| visit(Self(&self.0[span]))).expect("a value is valid JSON"),
+            Some(_) => walk(self.0, children(|_, span| visit(Self(&self.0[span])))).expect("a value is valid JSON"),
             None => visit(self),
         }
     }
 }
 
-/// Visits the keys and the whole values directly inside the outermost container.
+/// Makes a walk visit only the keys and the whole values directly inside the outermost container.
 #[inline(always)]
-fn children(text: &[u8], mut visit: impl FnMut(Token, Range<usize>)) -> Result<(), Error> {
+fn children(mut visit: impl FnMut(Token, Range<usize>)) -> impl FnMut(Token, Range<usize>, usize) {
     let mut opened = 0;
-    walk(
-        text,
-        #[inline(always)]
-        |token, span, depth| match token {
-            _ if depth != 1 => {}
-            Token::Open => opened = span.start,
-            Token::Close => visit(token, opened..span.end),
-            _ => visit(token, span),
-        },
-    )
+    #[inline(always)]
+    move |token, span, depth| match token {
+        _ if depth != 1 => {}
+        Token::Open => opened = span.start,
+        Token::Close => visit(token, opened..span.end),
+        _ => visit(token, span),
+    }
 }

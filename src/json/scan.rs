@@ -51,13 +51,33 @@ impl std::error::Error for Error {}
 /// Calls `visit` with each token, its span, and the number of containers around it.
 #[inline(always)]
 pub fn walk(text: &[u8], visit: impl FnMut(Token, Range<usize>, usize)) -> Result<(), Error> {
-    dispatch!(Level::new(), simd => Scanner { simd, text, at: 0 }.document(visit))
+    walk_again(text, 0, &[], visit)
+}
+
+/// The same for a value that starts at `offset` in a text that has been walked. Its `known` strings, in order, are skipped.
+#[inline(always)]
+pub(super) fn walk_again(
+    text: &[u8],
+    offset: usize,
+    known: &[KnownString],
+    visit: impl FnMut(Token, Range<usize>, usize),
+) -> Result<(), Error> {
+    let known = &known[known.partition_point(|string| string.span.start < offset)..];
+    dispatch!(Level::new(), simd => Scanner { simd, text, at: 0, offset, known }.document(visit))
+}
+
+/// A string value as a walk has found it.
+pub(super) struct KnownString {
+    pub span: Range<usize>,
+    pub token: Token,
 }
 
 struct Scanner<'a, S> {
     simd: S,
     text: &'a [u8],
     at: usize,
+    offset: usize,
+    known: &'a [KnownString],
 }
 
 // Everything is inlined into `walk`, as only there are the wider instructions enabled.
@@ -81,7 +101,14 @@ impl<S: Simd> Scanner<'_, S> {
             }
             let (first, start) = (self.peek(), self.at);
             let token = match first {
-                b'"' => Token::String { usual: self.string()? },
+                b'"' => match self.known {
+                    [next, later @ ..] if next.span.start == self.offset + start => {
+                        self.at += next.span.len();
+                        self.known = later;
+                        next.token
+                    }
+                    _ => Token::String { usual: self.string()? },
+                },
                 b'{' | b'[' if depth == MAX_DEPTH => return self.fail("nested more than 512 deep"),
                 b'{' | b'[' => Token::Open,
                 b'0'..=b'9' if closers[depth] == b']' && self.integers() => Token::Integers,

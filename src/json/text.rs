@@ -29,31 +29,45 @@ fn decode<'a>(mut rest: &[u8], scratch: &'a mut Vec<u8>, stays_escaped: impl Fn(
     // No character is longer than its escape.
     scratch.resize(scratch.len().max(rest.len()), 0);
     let (out, mut end) = (&mut scratch[..], 0);
-    while let [first, ..] = rest {
-        let (read, written) = match (*first == b'\\').then(|| escape(rest)) {
-            Some(('\u{800}'..'\u{fffd}', _)) => three_byte_run(rest, &mut out[end..]),
-            Some((c, length)) if !stays_escaped(c) => (length, c.encode_utf8(&mut out[end..]).len()),
-            kept => {
-                let length =
-                    kept.map(|(_, length)| length).or_else(|| memchr::memchr(b'\\', rest)).unwrap_or(rest.len());
-                out[end..end + length].copy_from_slice(&rest[..length]);
-                (length, length)
-            }
-        };
+    loop {
+        let (read, written) = non_latin_run(rest, &mut out[end..]);
         (rest, end) = (&rest[read..], end + written);
+        let kept = match rest {
+            [] => return &out[..end],
+            [b'\\', ..] => match escape(rest) {
+                (c, length) if stays_escaped(c) => length,
+                (c, length) => {
+                    (rest, end) = (&rest[length..], end + c.encode_utf8(&mut out[end..]).len());
+                    continue;
+                }
+            },
+            _ => memchr::memchr(b'\\', rest).unwrap_or(rest.len()),
+        };
+        out[end..end + kept].copy_from_slice(&rest[..kept]);
+        (rest, end) = (&rest[kept..], end + kept);
     }
-    &out[..end]
 }
 
-/// Most Asian text is escape after escape of this kind. Says how many bytes it read and wrote.
-fn three_byte_run(text: &[u8], out: &mut [u8]) -> (usize, usize) {
-    let mut count = 0;
-    for (escape, utf8) in text.as_chunks::<6>().0.iter().zip(out.as_chunks_mut().0) {
-        let Some(code @ (0x800..0xd800 | 0xe000..)) = code_unit(escape) else { break };
-        *utf8 = [0xe0 | code >> 12, 0x80 | code >> 6 & 0x3f, 0x80 | code & 0x3f].map(|byte| byte as u8);
-        count += 1;
+/// Text in most of the world's scripts is one `\u` escape after another, with a space or a mark now and then. This
+/// decodes that with no branch on where the words end, and says how many bytes it read and wrote.
+#[inline(always)]
+fn non_latin_run(text: &[u8], out: &mut [u8]) -> (usize, usize) {
+    let (mut read, mut written) = (0, 0);
+    while let Some(ahead) = text[read..].first_chunk::<7>()
+        && let Some(code @ (0x80..0xd800 | 0xe000..)) = code_unit(ahead)
+    {
+        let is_short = code < 0x800;
+        let last = 0x80 | code & 0x3f;
+        let short = 0xc0 | code >> 6 | last << 8;
+        let long = 0xe0 | code >> 12 | (0x80 | code >> 6 & 0x3f) << 8 | last << 16;
+        let utf8 = if is_short { short | u32::from(ahead[6]) << 16 } else { long | u32::from(ahead[6]) << 24 };
+        out[written..written + 4].copy_from_slice(&utf8.to_le_bytes());
+        // The byte after the escape has been written too, and counts unless it starts the next.
+        let is_plain = usize::from(ahead[6] != b'\\');
+        read += 6 + is_plain;
+        written += 3 - usize::from(is_short) + is_plain;
     }
-    (6 * count, 3 * count)
+    (read, written)
 }
 
 /// The character that the escape at the start of `text` stands for, and the escape's length.
@@ -90,8 +104,21 @@ mod tests {
 
     #[test]
     fn a_string_reads_the_same_wherever_it_is_split() {
-        let parts =
-            ["a", "u", "d", "é", r"\\", r"\n", r"\/", r"\u0041", r"\u4e2d", r"\ud83d\ude42", r"\ud83d", r"\ude42"];
+        let parts = [
+            "a",
+            "u",
+            "d",
+            "é",
+            r"\\",
+            r"\n",
+            r"\/",
+            r"\u0041",
+            r"\u4e2d",
+            r"\u0436",
+            r"\ud83d\ude42",
+            r"\ud83d",
+            r"\ude42",
+        ];
         for seed in 0..2000 {
             let random = &mut fastrand::Rng::with_seed(seed);
             let text = String::from_iter((0..20).map(|_| parts[random.usize(..parts.len())]));

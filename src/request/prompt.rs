@@ -50,7 +50,7 @@ impl Prompt {
         let mut hasher = PromptHasher::new(namespace);
         for (name, value) in route.prompt.iter().filter_map(|name| Some((name, body.get(name)?))) {
             let edited = (*name == "system").then(|| agents::system_without_billing(body)).flatten();
-            hasher.push_field(name, edited.as_deref().unwrap_or(value.text()));
+            hasher.push_field(body, name, edited.as_deref().unwrap_or(value.text()));
         }
         hasher.finish()
     }
@@ -93,7 +93,7 @@ impl PromptHasher {
         Prompt { tokens: (self.hashed + self.partial.len()).div_ceil(BYTES_PER_TOKEN) as u32, blocks: self.blocks }
     }
 
-    fn push_field(&mut self, name: &str, text: &[u8]) {
+    fn push_field(&mut self, body: &Object, name: &str, text: &[u8]) {
         // A tool's schema is rendered into the prompt whole; of a message, only what it says.
         let whole = name == "tools";
         let (mut key, mut scratch) = (name.as_bytes(), Vec::new());
@@ -126,7 +126,7 @@ impl PromptHasher {
                 Token::Open | Token::Close => {}
             }
         };
-        json::walk(text, visit).expect("a value is valid JSON");
+        body.walk(text, visit);
     }
 
     fn push_string(&mut self, key: &[u8], mut inside: &[u8], is_usual: bool, scratch: &mut Vec<u8>) {

@@ -1,6 +1,7 @@
 use http::{HeaderMap, Method};
 use serde_json::{Value, json};
-use shunter::request::{Prompt, Request, Route};
+use shunter::json::Object;
+use shunter::request::{Prompt, Request, Route, conversation, route};
 
 use crate::{documents, for_seeds};
 
@@ -73,5 +74,40 @@ fn token_ids_of_any_length_read_alike_in_a_run_and_one_by_one() {
             .map(|separator| prompt("/generate", format!(r#"{{"input_ids":[{}]}}"#, ids.join(separator))));
         assert_eq!(apart.tokens, 300);
         assert!(runs.iter().all(|run| *run == apart));
+    });
+}
+
+#[test]
+fn a_field_reads_alike_in_the_scanned_text_and_set_afterwards() {
+    for_seeds(200, |rng| {
+        let mut text = || {
+            let words = documents::text(rng, 3000);
+            documents::string(rng, &words)
+        };
+        let messages =
+            format!(r#"[{{"content": {}, "cache_control": {}}}, {{"content": {}}}]"#, text(), text(), text());
+        let before = text();
+        let mut edited = Object::parse(format!(r#"{{"user": {before}}}"#).into()).unwrap();
+        edited.set("messages", messages.as_bytes());
+        assert_eq!(Prompt::of(route::CHAT, &edited), chat(format!(r#"{{"user": {before}, "messages": {messages}}}"#)));
+    });
+}
+
+#[test]
+fn a_conversation_keeps_its_key_whatever_its_spelling_system_prompt_and_later_turns() {
+    let key =
+        |body: String| conversation::key(&Request::parse(route::CHAT, HeaderMap::new(), body.into(), None).unwrap());
+    for_seeds(200, |rng| {
+        let [system, first, answer] = [(); 3].map(|()| documents::text(rng, 3000));
+        let opening = |words: &str| key(json!({"messages": [{"role": "user", "content": words}]}).to_string());
+        let parts = format!(r#"[{{"text": {}, "type": "text"}}]"#, documents::string(rng, &first));
+        let messages = [
+            json!({"role": "system", "content": system}).to_string(),
+            format!(r#"{{"content": {parts}, "role": "user"}}"#),
+            json!({"role": "assistant", "content": answer}).to_string(),
+            json!({"role": "user", "content": "And then?"}).to_string(),
+        ];
+        assert_eq!(key(format!(r#"{{"messages": [{}]}}"#, messages.join(","))), opening(&first));
+        assert_ne!(opening(&format!("{first}a{first}")), opening(&format!("{first}b{first}")));
     });
 }
