@@ -32,8 +32,10 @@ pub struct DownstreamStream(pub Mutex<Connection>);
 
 #[derive(Debug)]
 pub struct Connection {
-    /// The buffer joins a head to a short body. A stream's tokens go around it.
+    /// The buffer joins a head to a short body or a first token. A stream's other tokens go around it.
     pub stream: BufWriter<Stream>,
+    /// While this is set, Pingora's flushes do nothing.
+    is_corked: bool,
     /// Bytes that Pingora has read since it last wrote, which is to say of the current request.
     read: usize,
     /// The rest of a body that Pingora does not know of.
@@ -92,6 +94,18 @@ impl DownstreamStream {
         std::future::poll_fn(|context| stream.0.lock().poll_closed(context)).await;
     }
 
+    /// Pingora flushes after a chunked answer's head, each chunk and the end. Corked, they can share a packet.
+    pub fn set_corked(session: &Session, is_corked: bool) {
+        if let Some(stream) = Self::of(session) {
+            stream.0.lock().is_corked = is_corked;
+        }
+    }
+
+    pub async fn flush(session: &mut Session) -> io::Result<()> {
+        let Some(stream) = Self::of(session) else { return Ok(()) };
+        std::future::poll_fn(|context| Pin::new(&mut stream.0.lock().stream).poll_flush(context)).await
+    }
+
     pub fn has_stray_bytes(session: &Session) -> bool {
         Self::of(session).is_some_and(|stream| stream.0.lock().stray > 0)
     }
@@ -107,11 +121,15 @@ impl DownstreamStream {
 
 impl Connection {
     pub fn new(stream: Stream, write_bytes: usize) -> Self {
-        Self { stream: BufWriter::with_capacity(write_bytes, stream), read: 0, hidden: 0, stray: 0 }
+        Self { stream: BufWriter::with_capacity(write_bytes, stream), is_corked: false, read: 0, hidden: 0, stray: 0 }
     }
 
     /// Is ready once the client has closed, or has sent too much after its body.
     pub fn poll_closed(&mut self, context: &mut Context) -> Poll<()> {
+        // This is polled when there is nothing to write, so a head has waited in vain for its first chunk.
+        if !self.stream.buffer().is_empty() && ready!(Pin::new(&mut self.stream).poll_flush(context)).is_err() {
+            return Poll::Ready(());
+        }
         while self.stray <= MAX_STRAY_BYTES {
             // This is polled with every token, so it touches no more memory than a byte until one has come.
             let discarded = if self.stray == 0 { &mut [0][..] } else { &mut vec![0; 64 * 1024] };
@@ -154,8 +172,8 @@ impl AsyncWrite for DownstreamStream {
         self.stream().poll_write(context, bytes)
     }
 
-    fn poll_flush(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        self.stream().poll_flush(context)
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        if self.0.get_mut().is_corked { Poll::Ready(Ok(())) } else { self.stream().poll_flush(context) }
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {

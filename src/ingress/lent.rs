@@ -23,7 +23,7 @@ struct LentConnection {
     timeout: Duration,
 }
 
-/// The session must have flushed its head, as Pingora does for a chunked answer.
+/// The session must have written its head.
 pub async fn run(session: &mut Session, mut pump: Box<ResponsePump>, timeout: Duration) -> Result<Pumped, Stop> {
     let connection = swap(session, Connection::new(Box::new(Cursor::new(Vec::new())), 0));
     let mut lent = LentConnection { connection, timeout };
@@ -40,11 +40,16 @@ fn swap(session: &Session, connection: Connection) -> Connection {
 
 impl LentConnection {
     async fn write_chunk(&mut self, data: Bytes) -> io::Result<()> {
-        let stream = self.connection.stream.get_mut();
+        let stream = &mut self.connection.stream;
         // A token is framed on the stack, and nearly always written at once.
         let unwritten = std::future::poll_fn(|context| {
             let chunk = framed(&data);
-            let written = match Pin::new(&mut *stream).poll_write(context, &chunk) {
+            let attempt = if stream.buffer().is_empty() {
+                Pin::new(stream.get_mut()).poll_write(context, &chunk)
+            } else {
+                Pin::new(&mut *stream).poll_write(context, &chunk)
+            };
+            let written = match attempt {
                 Poll::Ready(written) => written?,
                 Poll::Pending => 0,
             };

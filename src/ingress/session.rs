@@ -114,12 +114,18 @@ impl<'a> ClientSession<'a> {
         }
     }
 
+    fn cork_if_chunked(&self, is_corked: bool) {
+        if self.is_chunked {
+            DownstreamStream::set_corked(self.session, is_corked);
+        }
+    }
+
     async fn write_body(&mut self, chunk: Bytes, is_last: bool) -> Result<(), Stop> {
         written(self.timeout, pin!(self.session.downstream_session.write_response_body(chunk, is_last))).await
     }
 }
 
-async fn written(timeout: Duration, writing: Pin<&mut impl Future<Output = pingora::Result<()>>>) -> Result<(), Stop> {
+async fn written<E>(timeout: Duration, writing: Pin<&mut impl Future<Output = Result<(), E>>>) -> Result<(), Stop> {
     within(timeout, writing).await.and_then(Result::ok).ok_or(Stop::ClientLeft)
 }
 
@@ -178,11 +184,20 @@ impl Downstream for ClientSession<'_> {
         if DownstreamStream::has_stray_bytes(self.session) {
             self.session.set_keepalive(None);
         }
-        written(self.timeout, pin!(self.session.downstream_session.write_response_header(head))).await
+        self.cork_if_chunked(true);
+        let outcome = written(self.timeout, pin!(self.session.downstream_session.write_response_header(head))).await;
+        self.cork_if_chunked(false);
+        outcome
     }
 
-    fn finish(&mut self, chunk: Bytes) -> impl Future<Output = Result<(), Stop>> + Send {
-        self.write_body(chunk, true)
+    async fn finish(&mut self, chunk: Bytes) -> Result<(), Stop> {
+        self.cork_if_chunked(true);
+        let outcome = self.write_body(chunk, true).await;
+        self.cork_if_chunked(false);
+        if self.is_chunked && outcome.is_ok() {
+            return written(self.timeout, pin!(DownstreamStream::flush(self.session))).await;
+        }
+        outcome
     }
 
     async fn run(&mut self, mut pump: Box<ResponsePump>) -> Result<Pumped, Stop> {

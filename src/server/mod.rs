@@ -14,6 +14,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use futures::future::OptionFuture;
@@ -42,6 +43,10 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
     let (predecessor, inherited) = Predecessor::find()?.unzip();
     let (files, settings) = source.load(None);
     let settings = settings?;
+    // Pingora loads these as it starts, and would panic.
+    pingora::tls::load_platform_certs_incl_env_into_store(&mut rustls::RootCertStore::empty()).map_err(|error| {
+        anyhow!("cannot read the system's certificates; check SSL_CERT_FILE: {}", error.root_cause())
+    })?;
     let server = &settings.config.server;
     let [main, admin] = inherited.map(|sockets| sockets.map(Some)).unwrap_or_default();
     let listeners = [listen::bind(server.listen, main)?, listen::bind(server.admin, admin)?];
@@ -49,6 +54,8 @@ pub fn run(source: ConfigSource, on_start: impl FnOnce(&Addresses)) -> Result<()
     let limit = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
+    // Pingora's own timers would wake a thread a hundred times a second, even with no traffic.
+    pingora::time::fast_timeout::set_fast_timeout_to_tokio_threshold(Some(Duration::ZERO));
     let runtime = runtime(server.threads)?;
     let outcome = runtime.block_on(async {
         let mut hangup = signal(SignalKind::hangup())?;

@@ -13,7 +13,7 @@ use super::connection::{Connection, MAX_HEAD, READ_BYTES};
 use super::framing::Framing;
 use super::idle::IdleConnections;
 
-const MAX_READ: usize = 128 * 1024;
+const MAX_READ: usize = 256 << 10;
 
 pub struct Reply {
     pub status: StatusCode,

@@ -139,3 +139,15 @@ async fn authorities_are_read_once_so_that_they_cannot_vanish_meanwhile() {
     let run = folder.run(&["check", "c.toml"]).await;
     assert_eq!(run.code, Some(0), "{run:?}");
 }
+
+#[tokio::test]
+async fn a_missing_file_of_the_systems_certificates_is_named() {
+    let serve = ["serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", "--worker"];
+    let engine = Engine::generic().start().await;
+    let run = Folder::new()
+        .env("SSL_CERT_FILE", "absent.pem")
+        .env("SSL_CERT_DIR", "absent")
+        .run(&[&serve[..], &[&engine.url]].concat())
+        .await;
+    assert!(run.code == Some(1) && run.stderr.contains("SSL_CERT_FILE"), "{run:?}");
+}
