@@ -74,17 +74,21 @@ impl Gateway {
         if self.snapshot.load().pools.len() == 1 && !self.lookup.is_worth_asking_for(model) {
             return;
         }
+        let has_model = |snapshot: &Snapshot| {
+            let mut workers = snapshot.pools.iter().flat_map(|served| &served.pool.workers);
+            workers.any(|worker| worker.models.iter().any(|card| card.id == model))
+        };
         let search = async {
             if self.lookup.is_listed(model, self.snapshot.load_full()).await {
-                let has_model = |snapshot: &Snapshot| {
-                    let mut workers = snapshot.pools.iter().flat_map(|served| &served.pool.workers);
-                    workers.any(|worker| worker.models.iter().any(|card| card.id == model))
-                };
                 self.wait_until(has_model).await;
-                self.lookup.record_found(model);
             }
         };
         _ = tokio::time::timeout(LOOKUP_TIMEOUT, search).await;
+        if has_model(&self.snapshot.load()) {
+            self.lookup.record_found(model);
+        } else {
+            self.lookup.record_unlisted(model);
+        }
     }
 
     /// Waits until every worker has been found up or down.

@@ -49,16 +49,17 @@ impl Default for ModelLookup {
 }
 
 impl ModelLookup {
-    /// Whether this is the first request for a name. Clients that keep inventing names get no more questions.
+    /// Whether a name has yet to be asked for in vain. Clients that keep inventing names get no more questions.
     pub fn is_worth_asking_for(&self, model: &str) -> bool {
-        let name = key(model);
-        let is_new = |unlisted: &HashSet<u64>| unlisted.len() < MAX_UNLISTED_NAMES && !unlisted.contains(&name);
-        if is_new(&self.unlisted.read()) {
-            self.unlisted.write().insert(name);
-            return true;
+        let unlisted = self.unlisted.read();
+        unlisted.len() < MAX_UNLISTED_NAMES && !unlisted.contains(&key(model))
+    }
+
+    pub fn record_unlisted(&self, model: &str) {
+        let unlisted = &mut *self.unlisted.write();
+        if unlisted.len() < MAX_UNLISTED_NAMES {
+            unlisted.insert(key(model));
         }
-        // The requests that came together with the first one wait for the same answers.
-        self.rounds.lock().under_way().is_some()
     }
 
     /// Makes every name worth asking for again. A worker that refuses requests may be refusing their names.
