@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print the CPU of the plain path, and with keys, a name, limits, usage and a hook on.
+"""Print the CPU of the plain path, and how many times that each set of features takes.
 
 Needs nginx as the workers, h2load (nghttp2-client), and two idle cores. `--litellm`
 names the program of `pip install 'litellm[proxy]'`, to measure it on the same work.
@@ -22,7 +22,7 @@ from functools import partial
 from pathlib import Path
 
 from mock_engine import STREAM_HEAD
-from processes import LISTEN, admin, cpu_us, gateway, running, wait_for
+from processes import LISTEN, admin, cpu_us_per_request, gateway, running, wait_for
 from wire import NGINX, WORKERS, chat, prose
 
 STREAMER = 28012
@@ -42,6 +42,13 @@ requests_per_minute = 1000000000
 tokens_per_minute = 1000000000000
 tokens_per_day = 1000000000000
 """
+FEATURES = {
+    "plain": "",
+    "front door": FRONT_DOOR,
+    "resume": "resume = true",
+    "candidate": 'candidate = { policy = "cache_aware", share = 0.5 }',
+    "log and trace": '[telemetry]\naccess_log = "access"\nrecord = "trace"',
+}
 HOOK = "fn on_request(req) { req.max_tokens = min(req.max_tokens ?? 256, 256); }"
 
 LITELLM_HOOK = """from litellm.integrations.custom_logger import CustomLogger
@@ -172,14 +179,19 @@ def measure(start: Start, folder: Path, case: Case) -> float:
     ]
     with start(folder, STREAMER if case.stream else WORKERS[0]) as pid:
         subprocess.run([*load, "-n100"], cwd=folder, check=True, capture_output=True)
-        before = cpu_us(pid)
         length = "-n300" if case.stream else "-D3"
-        report = subprocess.check_output([*load, length], cwd=folder, text=True)
-        spent = cpu_us(pid) - before
-    codes = report.split("status codes: ")[1].splitlines()[0]
-    if not codes.endswith("0 3xx, 0 4xx, 0 5xx"):
-        raise SystemExit(f"{case.name}: {codes}")
-    return spent / int(codes.split()[0])
+        return cpu_us_per_request(pid, folder, [*load, length])
+
+
+def median_costs(
+    binary: Path, folder: Path, case: Case, rounds: int
+) -> dict[str, float]:
+    """The features take turns, so that a change in the machine's speed hits all."""
+    costs: dict[str, list[float]] = {name: [] for name in FEATURES}
+    for name, config in [*FEATURES.items()] * rounds:
+        start = partial(shunter, binary.resolve(), config)
+        costs[name].append(measure(start, folder, case))
+    return {name: statistics.median(seen) for name, seen in costs.items()}
 
 
 def main() -> None:
@@ -188,9 +200,6 @@ def main() -> None:
     parser.add_argument("--litellm")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    plain, full = (
-        partial(shunter, options.binary.resolve(), more) for more in ("", FRONT_DOOR)
-    )
     message = {"role": "assistant", "content": prose(400)}
     choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
     reply = IDENTITY | {"object": "chat.completion", "choices": choices} | usage(100)
@@ -206,18 +215,13 @@ def main() -> None:
             running(1, folder, sys.executable, str(Path(__file__).resolve()), "worker"),
         ):
             for case in CASES:
-                rounds = [
-                    (measure(plain, folder, case), measure(full, folder, case))
-                    for _ in range(options.rounds)
-                ]
-                off, on = (
-                    statistics.median(costs) for costs in zip(*rounds, strict=True)
-                )
-                line = f"{case.name:22} plain {off:6.1f} µs, all on {on:6.1f}"
-                line += f" ({on / off:.2f})"
+                costs = median_costs(options.binary, folder, case, options.rounds)
+                plain = costs.pop("plain")
+                line = f"{case.name:22} plain {plain:6.1f} µs"
+                line += "".join(f", {it} {costs[it] / plain:.2f}" for it in costs)
                 if options.litellm:
                     rival = measure(partial(litellm, options.litellm), folder, case)
-                    line += f", LiteLLM {rival:.0f}"
+                    line += f", LiteLLM {rival / plain:.0f}"
                 print(line, flush=True)
 
 

@@ -64,3 +64,14 @@ def cpu_us(pid: int) -> float:
 
 def memory_kib(pid: int, field: str) -> int:
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def cpu_us_per_request(pid: int, folder: Path, load: list[str]) -> float:
+    """Runs an h2load command, every request of which must succeed."""
+    before = cpu_us(pid)
+    report = subprocess.check_output(load, cwd=folder, text=True)
+    spent = cpu_us(pid) - before
+    codes = report.split("status codes: ")[1].splitlines()[0]
+    if not codes.endswith("0 3xx, 0 4xx, 0 5xx"):
+        raise SystemExit(f"some requests failed: {codes}")
+    return spent / int(codes.split()[0])

@@ -12,15 +12,17 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from processes import LISTEN, cpu_us, gateway, running
+from processes import LISTEN, cpu_us_per_request, gateway, running
 
 WORKERS = (28010, 28011)
 REPLY = {"choices": [{"text": "ok"}], "kv_transfer_params": {"remote_port": 1}}
 
-# The first hop makes nginx read the whole body before it answers.
+# The first hop makes nginx read the whole body before it answers. With large
+# buffers it then writes an answer in large pieces, as an engine does.
 NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
 http { access_log off; keepalive_requests 1000000; default_type application/json;
   client_max_body_size 0; client_body_buffer_size 8m; proxy_max_temp_file_size 0;
+  proxy_buffer_size 1m; proxy_buffers 4 1m; output_buffers 1 1m;
   upstream files { server unix:FOLDER/files.sock; keepalive 64; }
   server { listen 127.0.0.1:28010; listen 127.0.0.1:28011;
     location = /v1/models { return 200 []; } location / {
@@ -98,14 +100,9 @@ def measure(binary: Path, folder: Path, case: Case) -> float:
         running(1, folder, "nginx", "-p", ".", "-c", "nginx.conf"),
         gateway(binary, folder, config(case)) as pid,
     ):
-        before = cpu_us(pid)
-        report = subprocess.check_output(load, cwd=folder, text=True)
-        spent = cpu_us(pid) - before
+        cost = cpu_us_per_request(pid, folder, load)
     (folder / "files.sock").unlink()
-    codes = report.split("status codes: ")[1].splitlines()[0]
-    if not codes.endswith("0 3xx, 0 4xx, 0 5xx"):
-        raise SystemExit(f"{case.name}: {codes}")
-    return spent / int(codes.split()[0])
+    return cost
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ use crate::config::{Config, PoolConfig, WorkerConfig, parse_address};
 use crate::control::ConfigSource;
 use crate::policy::SHIPPED;
 use crate::server::{self, Addresses};
-use crate::workbench::live::{MODEL, SimulatedWorker};
+use crate::workbench::live::{MODEL, Pace, SimulatedWorker};
 use crate::workbench::{Hardware, traffic};
 
 /// Each worker's `gpu` label, and how fast it prefills.
@@ -40,7 +40,8 @@ pub fn run(Options { listen, admin, policy, traffic }: Options) -> Result<()> {
     let mut workers = Vec::new();
     for (number, (gpu, prefill_per_s)) in (1..).zip(FLEET) {
         let hardware = Hardware { kv_tokens: 500_000, prefill_per_s, ..Hardware::USUAL };
-        let address = fleet.block_on(SimulatedWorker::start(format!("worker {number}"), DP_SIZE, hardware))?;
+        let address =
+            fleet.block_on(SimulatedWorker::start(format!("worker {number}"), DP_SIZE, hardware, Pace::REAL))?;
         workers.push(WorkerConfig {
             labels: [("gpu".into(), gpu.into())].into(),
             ..WorkerConfig::new(address.into(), None)

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::workload::{Arrival, Workload};
 use crate::clock::Seconds;
 use crate::error::Diagnostic;
-use crate::scheduler::Pool;
+use crate::scheduler::ScriptErrors;
 
 /// A first token that comes within this time is prompt.
 const PROMPT: Seconds = 5.0;
@@ -69,14 +69,14 @@ pub(super) fn quantile(sorted: &[Seconds], share: f64) -> Seconds {
     sorted.get((share * sorted.len() as f64) as usize).copied().unwrap_or(f64::NAN)
 }
 
-pub(super) struct Answered<'a> {
+pub struct Answered<'a> {
     pub arrival: &'a Arrival,
     pub first_token: Seconds,
     pub cached: u32,
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub struct Tally {
     rate: f64,
     window: Range<Seconds>,
     errors: usize,
@@ -121,13 +121,12 @@ impl Tally {
         }
     }
 
-    pub fn figures(mut self, pool: &Pool) -> Figures {
+    pub fn figures(mut self, policy: &str, script_errors: &ScriptErrors) -> Figures {
         self.first_tokens.sort_by(f64::total_cmp);
         let answered = self.first_tokens.len() as f64;
-        let script_errors = &pool.state.script_errors;
         let quantile = |share| quantile(&self.first_tokens, share);
         Figures {
-            policy: pool.policy.name.clone(),
+            policy: policy.into(),
             pool: None,
             rate: self.rate,
             requests: self.first_tokens.len() + self.errors,

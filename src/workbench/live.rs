@@ -16,6 +16,7 @@ use pingora::services::listening::Service;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::Instant;
 
 use super::hardware::Hardware;
 use super::rank::{Rank, Task};
@@ -23,13 +24,28 @@ use crate::error::Refusal;
 use crate::request::{Kind, Request, Route};
 
 pub const MODEL: &str = "simulated";
-const MAX_OUTPUT: f64 = 4096.0;
+const MAX_OUTPUT: f64 = 65_536.0;
 
-/// Sends the prompt's cached tokens with each new token.
-type Tokens = mpsc::UnboundedSender<u32>;
+/// How a worker's time is shortened, so that an hour of traffic can be played in minutes.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub speedup: f64,
+    /// After the first token, a stream gets this many in each event.
+    pub tokens_per_event: u32,
+}
+
+impl Pace {
+    pub const REAL: Self = Self { speedup: 1.0, tokens_per_event: 1 };
+}
+
+/// How far an answer has got.
+struct Progress {
+    cached: u32,
+    generated: usize,
+}
 
 struct LiveRank {
-    rank: Mutex<Rank<Tokens>>,
+    rank: Mutex<Rank<mpsc::UnboundedSender<Progress>>>,
     wake: Notify,
 }
 
@@ -41,10 +57,10 @@ pub struct SimulatedWorker {
 
 impl SimulatedWorker {
     /// Serves on a free loopback port for as long as the current runtime lives.
-    pub async fn start(name: String, dp_size: u16, hardware: Hardware) -> std::io::Result<SocketAddr> {
+    pub async fn start(name: String, dp_size: u16, hardware: Hardware, pace: Pace) -> std::io::Result<SocketAddr> {
         let start = |_| {
             let live = Arc::new(LiveRank { rank: Mutex::new(Rank::new(hardware.profile())), wake: Notify::new() });
-            tokio::spawn(live.clone().run());
+            tokio::spawn(live.clone().run(pace));
             live
         };
         let worker = Arc::new(Self { name, hardware, ranks: (0..dp_size).map(start).collect() });
@@ -81,14 +97,16 @@ impl SimulatedWorker {
         let load = |(rank, live): (usize, &Arc<LiveRank>)| {
             let reading = live.rank.lock().reading();
             json!({
-                "dp_rank": rank, "num_running_reqs": reading.running, "num_waiting_reqs": reading.waiting,
+                "dp_rank": rank, "num_running_reqs": reading.running as u64, "num_waiting_reqs": reading.waiting as u64,
+                "num_waiting_uncached_tokens": reading.waiting_tokens.map(|tokens| tokens as u64),
                 "token_usage": reading.kv_usage, "max_total_num_tokens": self.hardware.kv_tokens,
             })
         };
         Some(match path {
-            "/ready" => json!({}),
+            "/ready" | "/health" => json!({}),
+            "/model_info" => json!({"model_path": MODEL, "is_generation": true}),
             "/v1/models" => json!({"data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "sglang"}]}),
-            "/server_info" => json!({"dp_size": self.ranks.len()}),
+            "/server_info" => json!({"dp_size": self.ranks.len(), "served_model_name": MODEL}),
             "/v1/loads" => json!({"loads": Vec::from_iter(self.ranks.iter().enumerate().map(load))}),
             _ => return None,
         })
@@ -110,15 +128,19 @@ impl SimulatedWorker {
             session.write_response_header(head.into()).await?;
         }
         let mut text = String::new();
-        for (count, word) in (1..=output).zip(words.iter().cycle()) {
-            let cached = tokio::select! {
-                cached = tokens.recv() => cached.unwrap_or(0),
+        let mut count = 0;
+        while count < output {
+            let progress = tokio::select! {
+                progress = tokens.recv() => progress,
                 left = session.read_body_or_idle(true) => return left.map(drop),
             };
-            text.push_str(word);
+            let Some(Progress { cached, generated }) = progress else { break };
+            let new = String::from_iter((count..generated).map(|index| words[index % words.len()]));
+            count = generated;
+            text.push_str(&new);
             let counts = (count == output).then_some((cached, output));
             if request.stream {
-                let event = format!("data: {}\n\n", answer(request, word, &text, counts));
+                let event = format!("data: {}\n\n", answer(request, &new, &text, counts));
                 session.write_response_body(event.into(), false).await?;
             } else if count == output {
                 return whole(session, 200, answer(request, &text, &text, counts).to_string()).await;
@@ -129,14 +151,24 @@ impl SimulatedWorker {
 }
 
 impl LiveRank {
-    async fn run(self: Arc<Self>) {
+    async fn run(self: Arc<Self>, pace: Pace) {
+        // Steps keep to a schedule, since one may be shorter than a timer's tick.
+        let mut due = Instant::now();
         loop {
             let Some(step) = self.rank.lock().start_step() else {
                 self.wake.notified().await;
+                due = Instant::now();
                 continue;
             };
-            tokio::time::sleep(Duration::from_secs_f64(step)).await;
-            self.rank.lock().finish_step(|task| task.owner.send(task.cached).is_ok());
+            due += Duration::from_secs_f64(step / pace.speedup);
+            if due > Instant::now() {
+                tokio::time::sleep_until(due).await;
+            }
+            self.rank.lock().finish_step(|task| {
+                let is_sent = (task.generated - 1) % pace.tokens_per_event == 0 || task.is_done();
+                !is_sent
+                    || task.owner.send(Progress { cached: task.cached, generated: task.generated as usize }).is_ok()
+            });
         }
     }
 }

@@ -28,7 +28,7 @@ pub mod traffic;
 pub mod users;
 mod workload;
 
-pub use figures::Figures;
+pub use figures::{Answered, Figures, Tally};
 pub use hardware::Hardware;
 pub use layout::Layout;
 pub use model::{Basis, PoolModel, WorkerModel};

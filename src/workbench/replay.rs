@@ -129,7 +129,7 @@ pub fn run(
             replay.want_pass(replay.now);
         }
     }
-    replay.tally.figures(&replay.pool)
+    replay.tally.figures(&replay.pool.policy.name, &replay.pool.state.script_errors)
 }
 
 /// The clients.
