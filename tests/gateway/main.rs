@@ -34,6 +34,7 @@ mod quarantine;
 mod quotas;
 mod ranks;
 mod registration;
+mod released;
 mod reload;
 mod replicas;
 mod requests;

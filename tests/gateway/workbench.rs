@@ -164,17 +164,6 @@ async fn a_recorded_trace_holds_no_text_and_replays_with_its_reuse() {
 }
 
 #[tokio::test]
-async fn every_version_of_the_trace_format_opens() {
-    for version in [1, 2] {
-        let file = format!("{}/tests/released/trace-v{version}.jsonl", env!("CARGO_MANIFEST_DIR"));
-        assert_eq!(
-            replay(&Folder::new(), &[&file, "--policy", "cache_aware", "--workers", "1"]).await[0]["hit_rate"],
-            0.4
-        );
-    }
-}
-
-#[tokio::test]
 async fn a_trace_that_pandas_has_rewritten_opens() {
     let line =
         r#"{"timestamp":0.0,"input_length":6758.0,"output_length":5e1,"hash_ids":IDS,"prefixes":null,"headers":null}"#;
@@ -398,12 +387,6 @@ async fn the_demo_says_that_it_is_simulated_and_reports_its_cache() {
     let ask = async || gateway.post(CHAT, chat(&"word".repeat(1024))).send().await.ok().json();
     assert!(ask().await["choices"][0]["message"]["content"].as_str().unwrap().contains("simulated"));
     assert_eq!(ask().await["usage"]["prompt_tokens_details"]["cached_tokens"], 1024);
-}
-
-#[tokio::test]
-async fn the_first_releases_default_policy_passes_its_cases() {
-    let run = Folder::new().run(&["test", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released")]).await;
-    assert!(run.code == Some(0) && run.stdout.contains("15 passed"), "{run:?}");
 }
 
 #[tokio::test]

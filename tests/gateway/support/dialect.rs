@@ -1,6 +1,7 @@
 //! What SGLang and vLLM accept, refuse and answer. Prefill and decode really meet, so legs that disagree get no answer.
 //!
 //! An answer has `max_tokens` words, 3 by default. Each is the request's `user` with its number, as in `ann0 ann1 `.
+//! A chat that continues its last message goes on counting from there.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -216,9 +217,14 @@ async fn vllm_transfer(engine: &Shared, body: &Value, rank: i64) -> Result<Value
 
 fn generate(spec: &Spec, path: &str, body: &Value, extra: Value) -> Answer {
     let count = if spec.role == "prefill" { 1 } else { token_limit(body).unwrap_or(3) };
-    let words = Vec::from_iter((0..count).map(|index| format!("{}{index} ", body["user"].as_str().unwrap_or("t"))));
+    let continued = body["messages"].as_array().filter(|_| body["continue_final_message"] == true);
+    let said = continued.and_then(|messages| messages.last()?["content"].as_str()).unwrap_or_default();
+    let first = said.split_whitespace().count() as u64;
+    let (user, prompt) = (body["user"].as_str().unwrap_or("t"), 7 + first);
+    let words = Vec::from_iter((first..first + count).map(|index| format!("{user}{index} ")));
     let id = format!("resp_{}", serial());
-    let usage = json!({"prompt_tokens": 7, "completion_tokens": count, "prompt_tokens_details": {"cached_tokens": 4}});
+    let usage =
+        json!({"prompt_tokens": prompt, "completion_tokens": count, "prompt_tokens_details": {"cached_tokens": 4}});
     let other_usage = match path {
         // Anthropic's count of input leaves out what was cached.
         "/v1/messages" => json!({"input_tokens": 3, "cache_read_input_tokens": 4, "output_tokens": count}),
@@ -256,7 +262,7 @@ fn generate(spec: &Spec, path: &str, body: &Value, extra: Value) -> Answer {
             let event = |choices| json!({"id": id, "model": body["model"], "choices": choices});
             let deltas = (1..).zip(&words).map(|(so_far, word)| {
                 let delta = event(json!([{"delta": {"content": word}}]));
-                let running = json!({"usage": {"prompt_tokens": 7, "completion_tokens": so_far}});
+                let running = json!({"usage": {"prompt_tokens": prompt, "completion_tokens": so_far}});
                 if wants_usage && wants_running { with(delta, running) } else { delta }
             });
             deltas.chain(wants_usage.then(|| with(event(json!([])), json!({"usage": usage})))).collect()
