@@ -4,7 +4,7 @@
 use serde::de::IgnoredAny;
 use shunter::engine::sanitize::strips_field;
 use shunter::json::{Edits, MAX_DEPTH, Object};
-use shunter::request::{Request, Route};
+use shunter::request::{Prompt, Request, Route, conversation};
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let text = str::from_utf8(body).map(|text| text.strip_prefix('\u{feff}').unwrap_or(text));
@@ -23,8 +23,14 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     for path in ["/v1/chat/completions", "/generate"] {
         let route = Route::find(&http::Method::POST, path).unwrap();
         if let Ok(request) = Request::parse(route, Default::default(), body.to_vec().into(), None) {
-            _ = (request.session(), request.max_tokens(), request.samples_several());
+            _ = (request.session(), request.max_tokens(), request.samples_several(), conversation::key(&request));
             assert!(request.prompt().blocks.iter().all(|block| block.end <= request.prompt().tokens));
+            // A field that is set anew is scanned anew, with no help from the first pass.
+            let mut copy = Object::parse(body.to_vec().into()).unwrap();
+            for (name, value) in route.prompt.iter().filter_map(|name| Some((name, object.get(name)?))) {
+                copy.set(name, value.text());
+            }
+            assert_eq!(&Prompt::of(route, &copy), request.prompt());
         }
     }
 });

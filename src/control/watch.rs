@@ -20,8 +20,10 @@ const SETTLE: Duration = Duration::from_millis(100);
 /// For file systems that send no events, such as NFS.
 const POLL: Duration = Duration::from_secs(2);
 
-/// With very many files, the pause grows to this many times what reading them takes.
+/// With very many files, the pause grows to this many times what reading them takes. A read that stalls must not put
+/// off the next for long, since a key may have been withdrawn.
 const POLL_PER_READ: u32 = 500;
+const MAX_POLL: Duration = Duration::from_secs(30);
 
 pub type Loaded = Result<Arc<Settings>, Diagnostic>;
 
@@ -102,7 +104,7 @@ impl FileWatch {
             }
             let started = Instant::now();
             let seen = loaded.reread();
-            let poll = POLL.max(POLL_PER_READ * started.elapsed());
+            let poll = (POLL_PER_READ * started.elapsed()).clamp(POLL, MAX_POLL);
             let is_quiet = seen == *loaded && askers.is_empty();
             if is_nudged || !is_quiet {
                 std::thread::sleep(SETTLE);
