@@ -45,7 +45,9 @@ impl Editor {
             if line.is_empty() || (std::mem::take(&mut self.is_dropping) && line.trim_ascii().is_empty()) {
                 continue;
             }
-            match line.strip_prefix(b"data:").map(|data| Object::parse(lines.slice_ref(data))) {
+            // Parsing would drop a byte-order mark, which within a stream is part of the data.
+            let data = line.strip_prefix(b"data:").filter(|data| data.trim_ascii_start().starts_with(b"{"));
+            match data.map(|data| Object::parse(lines.slice_ref(data))) {
                 Some(Ok(event)) => self.event(&event, &mut edited),
                 _ => edited.extend_from_slice(line),
             }

@@ -1,6 +1,8 @@
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use shunter::json::{Edits, MAX_DEPTH, MAX_FIELDS, Object};
+use shunter::pipeline::{Editor, Meter};
+use shunter::request::Kind;
 
 use crate::{documents, for_seeds};
 
@@ -108,4 +110,13 @@ fn a_changed_object_reads_as_its_own_text_does() {
         expected.insert("new".into(), 1.into());
         assert_eq!(serde_json::from_slice::<Map<_, _>>(&edits.joined(&object)).unwrap(), expected);
     });
+}
+
+#[test]
+fn an_editor_with_nothing_to_edit_keeps_whatever_comes_before_an_events_object() {
+    for before in ["", " ", "\t ", "\u{feff}", "\u{feff} ", " \u{feff}"] {
+        let stream = bytes::Bytes::from(format!("data:{before}{{\"model\":\"m\"}}\n\n"));
+        let mut editor = Editor::new(Meter::new(Kind::Chat, 1), None, Default::default());
+        assert_eq!(editor.lines(&stream), stream);
+    }
 }
