@@ -88,7 +88,7 @@ async fn ask(gateway: &Gateway, model: &str, context: Option<&str>, random: &mut
     };
     if reply.status != 200 {
         let is_clear = reply.json()["error"]["message"].is_string();
-        assert!(is_clear && matches!(reply.status, 422 | 429 | 500 | 502..=504), "{reply:?}");
+        assert!(is_clear && matches!(reply.status, 429 | 500 | 502..=504), "{reply:?}");
         return "refused";
     }
     let texts = if stream { reply.events() } else { vec![reply.text()] };
@@ -132,7 +132,9 @@ async fn run(length: Duration, think_ms: u64, mut watch: impl FnMut(&Gateway)) {
         let mut context = String::new();
         for turn in (0..TURNS).cycle().take_while(|_| !is_over.get()) {
             let outcome = if number <= AGENTS {
-                context.truncate(if turn == 0 { 0 } else { context.len() });
+                if turn == 0 {
+                    context.clear();
+                }
                 context += &format!("{:x} ", random.u64(..)).repeat(if turn == 0 { 1000 } else { 100 });
                 ask(&gateway, "public", Some(&context), &mut random).await
             } else {
