@@ -20,10 +20,6 @@ use self::routers::Router;
 
 /// At a fast clock, an event for every token would take more CPU than the workers and clients have.
 const TOKENS_PER_EVENT: u32 = 32;
-/// These are the defaults of `shunter replay`.
-const MOONCAKE_ID_TOKENS: u32 = 512;
-const SESSION_ID_TOKENS: u32 = 64;
-const SHARED_TOKENS: u32 = 12_288;
 
 const COLUMNS: [&str; 9] = [
     "router",
@@ -72,9 +68,9 @@ fn main() -> Result<()> {
     let text = Files::default().read(&options.trace)?;
     let (arrivals, sessions) = if Sessions::is_their_format(&text) {
         ensure!(options.agents.is_some(), "sessions have no times of arrival; say how many run with --agents");
-        (Vec::new(), Sessions::parse(&name, &text, SESSION_ID_TOKENS, SHARED_TOKENS)?)
+        (Vec::new(), Sessions::parse(&name, &text, Sessions::ID_TOKENS, Sessions::SHARED_TOKENS)?)
     } else {
-        let arrivals = trace::parse(&name, &text, MOONCAKE_ID_TOKENS)?;
+        let arrivals = trace::parse(&name, &text, trace::ID_TOKENS)?;
         let sessions = Sessions::find(&arrivals);
         (arrivals, sessions)
     };

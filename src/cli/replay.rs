@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value = "2400", requires = "agents")]
     seconds: NonZeroU32,
     /// The tokens with which every session of a file of sessions starts alike.
-    #[arg(long, value_name = "N", default_value_t = 12_288, requires = "agents")]
+    #[arg(long, value_name = "N", default_value_t = Sessions::SHARED_TOKENS, requires = "agents")]
     shared_tokens: u32,
     /// Print a JSON line for each run instead of a table.
     #[arg(long)]
@@ -109,7 +109,7 @@ fn closed_loops(options: &Options, simulation: &Simulation, scenario: &Scenario)
     let inputs = &options.inputs;
     let mut sessions = match &simulation.sessions {
         Some(text) => {
-            let id_tokens = inputs.block_tokens.map_or(64, u32::from);
+            let id_tokens = inputs.block_tokens.map_or(Sessions::ID_TOKENS, u32::from);
             Sessions::parse(&inputs.trace.display().to_string(), text, id_tokens, options.shared_tokens)?
         }
         None => Sessions::find(&scenario.arrivals),

@@ -114,7 +114,7 @@ impl Inputs {
     }
 
     fn arrivals(&self, text: &str) -> Result<Vec<Arrival>> {
-        let block_tokens = self.block_tokens.map_or(512, u32::from);
+        let block_tokens = self.block_tokens.map_or(trace::ID_TOKENS, u32::from);
         let mut arrivals = trace::parse(&self.trace.display().to_string(), text, block_tokens)?;
         arrivals.iter_mut().for_each(|arrival| arrival.stream &= !self.no_stream);
         Ok(arrivals)

@@ -40,6 +40,10 @@ struct TurnLine {
 }
 
 impl Sessions {
+    /// The defaults for `parse`.
+    pub const ID_TOKENS: u32 = 64;
+    pub const SHARED_TOKENS: u32 = 12_288;
+
     pub fn is_their_format(text: &str) -> bool {
         text.trim_start().lines().next().is_some_and(|line| line.contains("\"turns\""))
     }

@@ -12,6 +12,8 @@ use crate::error::{Diagnostic, excerpt};
 use crate::observe::Recorded;
 use crate::request::{BYTES_PER_TOKEN, Block, Prompt, PromptHasher, Route, route};
 
+/// The tokens that an id stands for in Mooncake's own traces.
+pub const ID_TOKENS: u32 = 512;
 /// Beyond any model's context, and a bound on the work that one line can cause.
 pub(super) const MAX_TOKENS: u32 = 20_000_000;
 /// A century. Far beyond that, a time is too coarse for a step to add to it.

@@ -54,10 +54,11 @@ struct Round {
     /// Found when it is needed, and again after each placement.
     outlook: Option<Outlook>,
     held_tokens: Arc<Vec<f64>>,
-    held_total: f64,
-    has_newcomers: bool,
     /// The same when the pass last paused, if tenants or kinds of traffic compete.
     held_earlier: Vec<f64>,
+    /// The sum of `held_tokens`, which is needed for each waiter.
+    held_total: f64,
+    has_newcomers: bool,
     /// These take effect at its end, so that nobody is asked twice.
     places: Vec<Place>,
     /// Whether the last waiter was held, and whether any was.

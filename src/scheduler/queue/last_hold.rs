@@ -40,7 +40,7 @@ pub struct Outlook {
 }
 
 /// Some of a pool's slots. In a pool of over 64, several share each bit.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 pub struct SlotSet {
     bits: u64,
     count: usize,
